@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test format benchmarks
+
+demo: .venv/ready
+	$(BIN)/driftbridge demo -o demo
+
+test: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/pytest
+
+format: .venv/ready
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# make benchmarks DATA=folder ONLY="sinkhorn sde"
+benchmarks: .venv/peers
+	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ONLY)
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# torchcfm's own dependencies would replace torch; the parts that are run need only POT.
+.venv/peers: .venv/ready benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --no-deps torchcfm==1.0.7
+	touch $@

@@ -1,0 +1,32 @@
+from . import metrics as metrics
+from . import nn as nn
+from . import plot as plot
+from . import solvers as solvers
+from .couplings import Pairs as Pairs
+from .errors import DriftbridgeError as DriftbridgeError
+from .errors import DriftbridgeWarning as DriftbridgeWarning
+from .errors import InputError as InputError
+from .errors import MissingQuantityError as MissingQuantityError
+from .errors import NumericalError as NumericalError
+from .fields import Field as Field
+from .fields import Formula as Formula
+from .interpolants import Line as Line
+from .interpolants import Pinned as Pinned
+from .losses import matching_loss as matching_loss
+from .marginals import Normal as Normal
+from .marginals import Points as Points
+from .model.fitting import fit as fit
+from .model.model import Model as Model
+from .model.model import load as load
+from .numerics.integrate import integrate as integrate
+from .numerics.plans import Plan as Plan
+from .numerics.plans import sinkhorn as sinkhorn
+from .numerics.train import train as train
+from .predictors import Predictor as Predictor
+from .process import Process as Process
+from .process import chain as chain
+from .references import Brownian as Brownian
+from .references import OrnsteinUhlenbeck as OrnsteinUhlenbeck
+from .references import VariancePreserving as VariancePreserving
+
+__version__: str

@@ -1,0 +1,6 @@
+"""`python -m driftbridge`."""
+
+from driftbridge.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""The command line. Each command imports what it needs, so `--help` does not wait for torch."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from driftbridge.cli.commands import app
+from driftbridge.errors import DriftbridgeError
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. Errors and warnings are printed as plain sentences."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"Warning: {message}", file=sys.stderr
+        )
+        try:
+            app(arguments, prog_name="driftbridge")
+        except (DriftbridgeError, OSError) as error:
+            sys.exit(f"Error: {error}")
+        except MemoryError:
+            sys.exit("Error: there is not enough memory. Ask for fewer rows at a time.")

@@ -1,0 +1,1 @@
+"""From the files, frames and arrays that users have to numbers, and back again."""

@@ -1,0 +1,101 @@
+"""`Schema`: which columns a model was fitted on, to read new rows and to dress results."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from driftbridge.data.clock import Clock
+from driftbridge.data.tables import Table
+from driftbridge.errors import InputError
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The layout of the user's data.
+
+    Attributes:
+        kind: "frame", "array" or "tensor".
+        columns: The names of the features, or None if they had none.
+        event: The shape of one row.
+        single: Whether the data were in float32.
+        active: The features that the process models, in its order. The others were constant.
+        constants: Each feature's value if it was constant, else NaN.
+        time: The name of the time column, if there was one.
+    """
+
+    kind: str
+    columns: list[str] | None
+    event: list[int]
+    single: bool
+    active: Tensor
+    constants: Tensor
+    time: str | None
+    clock: Clock
+
+    def locate(self, table: Table) -> list[int]:
+        """The places of the features in new rows: by name if both have names, else in order."""
+        if self.columns is not None and table.named:
+            return table.require(self.columns)
+        size = math.prod(self.event)
+        places = list(range(table.frame.shape[1]))
+        if len(places) != size:
+            places, _ = table.features(self.time_place(table))
+        reshaped = (
+            len(self.event) > 1
+            and len(table.event or ()) > 1
+            and list(table.event or ()) != self.event
+        )
+        if len(places) != size or reshaped:
+            raise InputError(
+                f"{table.name} has rows of shape {table.event or (len(places),)}, but the model's "
+                f"have shape {tuple(self.event)}. Give a table with one such row for each sample."
+            )
+        return places
+
+    def time_place(self, table: Table) -> int | None:
+        """The place of the time column in new rows, if they have it."""
+        spare = table.named or table.frame.shape[1] > math.prod(self.event)
+        return table.find(self.time) if self.time is not None and spare else None
+
+    def encode(self, values: np.ndarray) -> Tensor:
+        """Features as states of the process."""
+        return torch.from_numpy(values[:, self.active.numpy()])
+
+    def decode(self, states: Tensor, start: np.ndarray | None = None) -> np.ndarray:
+        """States `(..., active)` as features. Constants keep their value, or the one in `start`."""
+        constants = self.constants.numpy()
+        values = np.empty((*states.shape[:-1], len(constants)))
+        values[..., self.active.numpy()] = states.numpy()
+        fixed = ~np.isnan(constants)
+        values[..., fixed] = constants[fixed] if start is None else start[:, fixed]
+        return values
+
+    def dress(self, values: np.ndarray) -> Any:
+        """New rows of features, as the kind of thing that the model was fitted on."""
+        values = values.astype(np.float32) if self.single else values
+        if self.kind == "frame":
+            return pd.DataFrame(values, columns=self.columns, copy=False)
+        values = values.reshape(len(values), *self.event)
+        return torch.from_numpy(values) if self.kind == "tensor" else values
+
+
+def is_single(table: Table, places: list[int]) -> bool:
+    """Whether the columns are all float32, so that results should be too."""
+    return bool((table.frame.dtypes.iloc[places] == np.float32).all())
+
+
+def refill(table: Table, places: list[int], values: np.ndarray) -> pd.DataFrame:
+    """The table's frame with new values in the given columns, and all else as it was."""
+    frame, width = table.frame, table.frame.shape[1]
+    new = pd.DataFrame(
+        values.astype(np.float32) if is_single(table, places) else values, copy=False
+    )
+    others = sorted(set(range(width)) - set(places))
+    joined = pd.concat([new, frame.iloc[:, others].reset_index(drop=True)], axis=1)
+    joined = joined.iloc[:, np.argsort(places + others)].set_axis(frame.columns, axis=1)
+    return joined if table.from_text else joined.set_axis(frame.index)

@@ -1,0 +1,245 @@
+"""`Table`: any input as named columns, which know where they came from."""
+
+import os
+import re
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from driftbridge import checks
+from driftbridge.data.text import read_text
+from driftbridge.errors import InputError
+from driftbridge.numerics.tensors import as_state
+
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", "")
+
+_ID = re.compile(
+    r"(?i:id|idx|index|row|rowid|rownames?|uid|barcode|no\.?|nr\.?|#|level_0|"
+    r".*[ _.-](id|idx|index|no\.?|number)|id[ _.-].*|"
+    r"(cell|sample|subject|patient)(id)?)|.*[a-z]I[dD]"
+)
+_UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.1")
+_DECORATED = re.compile(r"[-+−(]?[$€£]? ?[-+−]?\d[\d.,'’\s]*[%$€£)]?")
+_DOTTED_DATE = re.compile(r"\d{1,2}\.\d{1,2}\.\d{2}(\d{2})?")
+
+
+def key(name: object) -> str:
+    """A column's name as it is compared: letter case and spacing do not count."""
+    return " ".join(str(name).split()).casefold()
+
+
+@dataclass
+class Table:
+    """Rows of data from a file, a frame, an array or a tensor.
+
+    Attributes:
+        frame: The columns. An array's events are flattened into columns 0, 1, 2, …
+        name: What errors call it.
+        kind: What results should be: "frame", "array" or "tensor".
+        named: Whether the columns have names, and so are matched by name rather than by place.
+        event: The shape of one row of an array.
+        from_text: Whether the frame's index holds a file's row numbers.
+        beside: The other arrays of an npz file.
+    """
+
+    frame: pd.DataFrame
+    name: str
+    kind: str
+    named: bool = False
+    event: tuple[int, ...] | None = None
+    from_text: bool = False
+    decimal: str = "."
+    beside: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def find(self, name: object) -> int | None:
+        """The place of a column: the one spelt exactly so, or else the only one like it."""
+        return self.find_all([name])[0]
+
+    def find_all(self, names: Sequence[object]) -> list[int | None]:
+        """The place of each column, or None."""
+        exact: dict[str, list[int]] = {}
+        alike: dict[str, list[int]] = {}
+        for place, column in enumerate(self.frame.columns):
+            exact.setdefault(str(column), []).append(place)
+            alike.setdefault(key(column), []).append(place)
+        found = [exact.get(str(name)) or alike.get(key(name), []) for name in names]
+        for name, places in zip(names, found, strict=True):
+            if len(places) > 1:
+                raise InputError(
+                    f"{self.name} has {len(places)} columns called {name!r}. Rename them."
+                )
+        return [places[0] if places else None for places in found]
+
+    def require(self, names: Sequence[object]) -> list[int]:
+        """The place of each column, all of which must be there."""
+        places = self.find_all(names)
+        if absent := [name for name, place in zip(names, places, strict=True) if place is None]:
+            present = list(self.beside) or list(self.frame.columns)
+            hint = "" if self.named or self.beside else " It has no header, so they count from 0."
+            raise InputError(
+                f"{self.name} has no column {checks.listing(absent)}. "
+                f"It has {checks.listing(present, 30)}.{hint}"
+            )
+        return [place for place in places if place is not None]
+
+    def where(self, row: int, place: int) -> str:
+        """A cell's position, as its owner would look it up."""
+        column = self.frame.columns[place]
+        column = repr(column) if self.named else f"{column} (counting from 0)"
+        label = self.frame.index[row : row + 1].tolist()[0]
+        return f"{self.name}, row {label!r}, column {column}"
+
+    def features(self, skip: int | None = None) -> tuple[list[int], dict[str, str]]:
+        """The places of the measurements, and why each other column is left out."""
+        places, left_out = [], {}
+        if self.kind != "frame":
+            places = [place for place in range(self.frame.shape[1]) if place != skip]
+        else:
+            for place, (name, column) in enumerate(self.frame.items()):
+                if place != skip and (reason := self._reason_to_skip(place, name, column)):
+                    left_out[str(name) or f"column {place + 1}"] = reason
+                elif place != skip:
+                    places.append(place)
+        if not places:
+            found = ", ".join(
+                f"{name!r} ({reason})" for name, reason in list(left_out.items())[:12]
+            )
+            seen = f"; it has {found}" if found else ""
+            raise InputError(
+                f"{self.name} has no columns of measurements{seen}. "
+                "Give a table of numbers with a row for each sample, or name the columns to use."
+            )
+        return places, left_out
+
+    def numbers(self, places: Sequence[int]) -> np.ndarray:
+        """The given columns as finite floats, `(rows, columns)`."""
+        part = self.frame.iloc[:, list(places)]
+        if not all(dtype.kind in "iufb" for dtype in part.dtypes):
+            part = pd.concat([self._parse(column) for _, column in part.items()], axis=1)
+        values = np.ascontiguousarray(part.to_numpy(dtype=np.float64, na_value=np.nan))
+        if not (finite := np.isfinite(values)).all():
+            row, column = divmod(int(np.argmin(finite)), finite.shape[1])
+            cell, count = self.frame.iat[row, places[column]], int((~finite).sum())
+            shown = (
+                repr(cell) if isinstance(cell, str) else "empty or NaN" if pd.isna(cell) else cell
+            )
+            raise InputError(
+                f"{self.where(row, places[column])} is {shown}, where a plain finite number "
+                f"is needed{f' ({count:,} cells are like it)' if count > 1 else ''}. "
+                "Correct it or remove the row."
+            )
+        return values
+
+    def _parse(self, column: pd.Series) -> pd.Series:
+        if column.dtype.kind in "iufb":
+            return column
+        text = column.astype(str).str.strip().str.replace("−", "-")
+        if self.decimal == ",":
+            text = text.str.translate(str.maketrans(",.", ".,"))
+        return pd.to_numeric(text, errors="coerce")
+
+    def _reason_to_skip(self, place: int, name: object, column: pd.Series) -> str | None:
+        if isinstance(name, str) and _UNNAMED.fullmatch(name) and (name or not place):
+            return "an index"
+        if column.dtype.kind == "f" and (first := column.iat[0]) is not pd.NA and first % 1 > 0:
+            return None  # the usual case, settled quickly
+        present = column.dropna()
+        if present.empty:
+            return "empty"
+        if column.dtype.kind in "bMm" or isinstance(column.dtype, pd.CategoricalDtype):
+            return "not numbers"
+        is_id = isinstance(name, str) and bool(_ID.fullmatch(name))
+        if column.dtype.kind not in "iuf":
+            # Mostly numbers, even as "12%", is a measurement with slips: `numbers` names them.
+            sample = present.iloc[:: max(1, len(present) // 500)].astype(str).str.strip()
+            dressed = sample.str.fullmatch(_DECORATED) & ~sample.str.fullmatch(_DOTTED_DATE)
+            known = ~sample.str.fullmatch(r"(?i)nan|#?n/?a|null|none|-")
+            if 2 * (self._parse(sample).notna() | dressed)[known].sum() <= known.sum():
+                return "an id" if is_id else "text"
+            if sample.str.fullmatch(r"0\d+").any() and sample.str.fullmatch(r"\d+").all():
+                return "an id"
+        values = self._parse(present).dropna().to_numpy(dtype=float)
+        if not len(values) or (values % 1 != 0).any():
+            return None
+        counts = (
+            len(values) >= 10
+            and (np.diff(values) == 1).all()
+            and (not place or values[0] in (0, 1))
+        )
+        return "an id" if is_id else "a row counter" if counts and self.frame.shape[1] > 1 else None
+
+
+def read(source: Any, name: str = "data") -> Table:
+    """A path, a data frame, an array or a tensor as a `Table`. `name` is for errors."""
+    if isinstance(source, Table):
+        return source
+    if isinstance(source, str | os.PathLike):
+        table = _read_file(os.fspath(source))
+    elif isinstance(source, pd.DataFrame | pd.Series):
+        frame = source.to_frame() if isinstance(source, pd.Series) else source
+        table = Table(frame, name, "frame", list(frame.columns) != list(range(frame.shape[1])))
+    else:
+        table = _from_array(source, name)
+    if table.frame.empty:
+        raise InputError(f"{table.name} has no rows of data.")
+    return table
+
+
+def split_path(text: str) -> tuple[Path, str | None]:
+    """A file, and the array named in "file.npz:array" if there is one."""
+    head, _, array = text.rpartition(":")
+    return (Path(head), array) if head.lower().endswith(".npz") else (Path(text), None)
+
+
+def _from_array(source: Any, name: str) -> Table:
+    if isinstance(source, np.ma.MaskedArray):
+        source = np.ma.filled(source.astype(float), np.nan)
+    x = as_state(source, name).detach().cpu()
+    kind = "tensor" if isinstance(source, Tensor) else "array"
+    return Table(
+        pd.DataFrame(x.flatten(1).numpy(), copy=False), name, kind, event=tuple(x.shape[1:])
+    )
+
+
+def _read_file(text: str) -> Table:
+    path, wanted = split_path(text)
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise InputError(
+            f"{path} {'is a folder, not a table' if path.is_dir() else 'does not exist'}."
+        )
+    if suffix not in (*TEXT_SUFFIXES, ".npy", ".npz"):
+        raise InputError(f"{path} is not a .csv, .tsv, .txt, .npy or .npz file. Save it as one.")
+    try:
+        if suffix in TEXT_SUFFIXES:
+            found = read_text(path)
+            return Table(found.frame, text, "frame", found.has_header, None, True, found.decimal)
+        arrays = _read_arrays(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    tables = [name for name, array in arrays.items() if array.ndim >= 2] or list(arrays)
+    if wanted is None and len(tables) == 1:
+        wanted = tables[0]
+    if wanted not in arrays:
+        raise InputError(f"{path} holds {checks.listing(arrays)}. Choose one, as in {path}:NAME.")
+    table = _from_array(arrays[wanted], text)
+    table.beside = arrays if suffix == ".npz" else {}
+    return table
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as handle:
+            content = np.load(handle, allow_pickle=False)
+            return {"": content} if isinstance(content, np.ndarray) else dict(content)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path} is damaged or holds Python objects, which are never loaded. Save it again "
+            "with numpy.save, as numbers or fixed-width text."
+        ) from error

@@ -1,0 +1,199 @@
+"""Fields: functions from (x, t) to named quantities, which declare the ones they have."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from driftbridge import checks
+from driftbridge.errors import InputError, MissingQuantityError
+from driftbridge.interpolants import QUANTITIES, Interpolant, missing, singular, within
+from driftbridge.numerics.integrate import Function, call
+from driftbridge.numerics.tensors import Time, as_span, as_state, as_time, combine
+from driftbridge.references import Brownian, Reference
+
+
+class Field(nn.Module):
+    """Call as `field(x, t, "drift")`. Subclasses give `has` and `evaluate`.
+
+    Attributes:
+        reference: The process whose noise the field goes with.
+        times: The span on which it is defined.
+        event: The shape of one state, if the field knows it.
+        focus: How strongly training times crowd toward the ends of the span; see `warp`.
+        finest: The last share of the span in which anything still happens to a path.
+    """
+
+    reference: Reference
+    times: tuple[float, ...]
+    event: tuple[int, ...] | None = None
+    focus: float = 1.0
+    finest: float = 1e-3
+
+    def has(self, name: str) -> bool:
+        """Whether the field determines the quantity."""
+        return False
+
+    def finite(self, name: str, t: float) -> bool:
+        """Whether the quantity can be evaluated at t. Only the ends can be singular."""
+        return self.has(name)
+
+    def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
+        """The quantity, for arguments that are already checked."""
+        raise missing(name, ())
+
+    def forward(self, x: Any, t: Any, name: str = "velocity") -> Tensor:
+        """The named quantity at each row of x, for one time or one per row."""
+        x = self.check(as_state(x))
+        checks.choice(name, "The quantity", QUANTITIES)
+        return self.evaluate(x, within(as_time(t, x), self.times), name)
+
+    def check(self, x: Tensor) -> Tensor:
+        """x, if its rows have the shape that the field expects."""
+        if self.event is not None and x.shape[1:] != self.event:
+            shape = ", ".join(map(str, ("batch", *self.event)))
+            raise InputError(f"x must have shape ({shape}), not {tuple(x.shape)}.")
+        return x
+
+    def grid(self, start: float, stop: float, steps: int | None, whole: int) -> list[float]:
+        """Inner times for `steps` steps, or by default for a fair share of `whole` steps."""
+        focus = self.focus if steps else min(self.focus, 2)
+        low, high = float(self.unwarp(start, focus)), float(self.unwarp(stop, focus))
+        count = steps or max(4, math.ceil(whole * abs(high - low)))
+        grid = self.warp(torch.linspace(low, high, count + 1, dtype=torch.float64)[1:-1], focus)
+        if steps or self.focus <= 2:
+            return grid.tolist()
+        # Close in on the end by equal ratios, which resolves every scale down to the finest.
+        origin, end = self.times[:: 1 if start < stop else -1]
+        shares = torch.arange(math.log(0.03), math.log(self.finest), -12 / whole).double().exp()
+        far = grid[(end - grid) / (end - origin) > 0.035]
+        return torch.cat([far, end - shares * (end - origin)]).tolist()
+
+    def warp(self, u: Tensor, focus: float) -> Tensor:
+        """The time at share u of the way: uᵖ / (uᵖ + (1 − u)ᵖ) of the span, with p = `focus`.
+
+        Pinned noise grows like √t from each end, so bridges need p ≥ 2 to resolve it evenly.
+        """
+        early, late = u**focus, (1 - u) ** focus
+        return (self.times[0] * late + self.times[-1] * early) / (early + late)
+
+    def unwarp(self, t: Time, focus: float) -> Time:
+        """The inverse of `warp`."""
+        early, late = ((gap ** (1 / focus)) for gap in (t - self.times[0], self.times[-1] - t))
+        return early / (early + late)
+
+
+class Formula(Field):
+    """A field from plain functions of (x, t), each named after its quantity.
+
+    >>> field = Formula(Brownian(0.5), drift=lambda x, t: -x)
+    >>> field(torch.ones(1, 2), 0.3, "drift")
+    tensor([[-1., -1.]])
+    """
+
+    def __init__(
+        self, reference: Reference | None = None, times: Any = (0, 1), **functions: Function
+    ) -> None:
+        super().__init__()
+        self.reference, self.times = reference or Brownian(0), as_span(times)
+        self.functions = {
+            checks.choice(k, "A function's name", QUANTITIES): f for k, f in functions.items()
+        }
+        motions = ("velocity", "drift", "backward_drift")
+        given = [functions[name] for name in motions if name in functions]
+        if given and not self.reference.sigma:  # without noise the three are one
+            self.functions |= dict.fromkeys(motions, given[0])
+
+    def has(self, name: str) -> bool:
+        return name in self.functions
+
+    def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
+        if not self.has(name):
+            raise MissingQuantityError(f"This field has no {name}; pass {name}= to db.Formula.")
+        return call(self.functions[name], x, t, name)
+
+
+class Interpolated(Field):
+    """A field of an interpolant. It computes some quantities, its heads, and converts the rest."""
+
+    def __init__(self, interpolant: Interpolant, heads: Sequence[str]) -> None:
+        super().__init__()
+        self.interpolant, self.heads = interpolant, tuple(heads)
+        self.reference, self.times = interpolant.reference, interpolant.times
+        self.focus = 2.0 if self.reference.sigma else 1.0
+
+    def predict(self, x: Tensor, t: Time, names: Sequence[str]) -> dict[str, Tensor]:
+        """At least the named heads."""
+        raise missing(names[0], ())
+
+    def defined(self, head: str, t: Time) -> bool:
+        """Whether a head can be computed at t."""
+        return True
+
+    def has(self, name: str) -> bool:
+        return bool(self.interpolant.routes(name, self.heads))
+
+    def finite(self, name: str, t: float) -> bool:
+        return self._recipe(name, t) is not None
+
+    def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
+        if (recipe := self._recipe(name, t)) is None:
+            raise singular(name, self.times) if self.has(name) else missing(name, self.heads)
+        route, weights = recipe
+        values = self.predict(x, t, [head for head in route if head != "state"]) | {"state": x}
+        if route == (name,):
+            return values[name].to(x.dtype)
+        return combine(weights, [values[part] for part in route]).to(x.dtype)
+
+    def _recipe(self, name: str, t: Time) -> tuple[tuple[str, ...], list[Time]] | None:
+        for route in self.interpolant.routes(name, self.heads):
+            if all(self.defined(head, t) for head in route):
+                weights = self.interpolant.weights(name, route, t)
+                if weights is not None:
+                    return route, weights
+        return None
+
+
+class Solved(Interpolated):
+    """A bridge whose ends can be drawn given any state, so that paths need no time steps."""
+
+    def draw_end(self, x: Tensor, t: float, end: str, generator: torch.Generator) -> Tensor:
+        """A draw of the "source" or the "target" of each path that is at x at time t."""
+        raise missing(end, ())
+
+
+class Piecewise(Field):
+    """Fields on adjacent spans, joined. A knot belongs to the piece that motion would enter."""
+
+    def __init__(self, pieces: Sequence[Field]) -> None:
+        super().__init__()
+        for before, after in pairwise(pieces):
+            if not math.isclose(before.times[-1], after.times[0], rel_tol=1e-15):
+                raise InputError(
+                    f"A chain's spans must meet, but one stops at {before.times[-1]:g} "
+                    f"and the next starts at {after.times[0]:g}."
+                )
+            if (before.reference, before.event) != (after.reference, after.event):
+                raise InputError("The pieces of a chain must share one reference and one shape.")
+        self.pieces = list(pieces)
+        self._registered = nn.ModuleList(pieces)
+        self.reference, self.event = pieces[0].reference, pieces[0].event
+        self.times = (pieces[0].times[0], *(piece.times[-1] for piece in pieces))
+
+    def has(self, name: str) -> bool:
+        return all(piece.has(name) for piece in self.pieces)
+
+    def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
+        knots, backward = self.times[1:-1], name in ("source", "backward_drift")
+        if not isinstance(t, Tensor):
+            index = (bisect_left if backward else bisect_right)(knots, t)
+            return self.pieces[index].evaluate(x, t, name)
+        indices, result = torch.bucketize(t, t.new_tensor(knots), right=not backward), x.clone()
+        for index in indices.unique().tolist():
+            rows = indices == index
+            result[rows] = self.pieces[index].evaluate(x[rows], t[rows], name)
+        return result

@@ -1,0 +1,1 @@
+"""The one-call interface: `fit`, `Model` and `load`."""

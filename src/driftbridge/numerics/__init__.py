@@ -1,0 +1,1 @@
+"""The three loops (integrate, train, sinkhorn) and the arithmetic beneath them."""

@@ -1,0 +1,86 @@
+"""One way to seed: every `seed=` takes an integer, a `torch.Generator` or None.
+
+With an integer or a generator, global random state is neither read nor changed. With None, one
+number is drawn from torch's global generator, so `torch.manual_seed` alone fixes everything.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from driftbridge import checks
+
+Seed = int | Generator | None
+
+
+def as_integer(seed: Seed) -> int:
+    """The integer that a seed stands for; a generator is advanced to supply one."""
+    if seed is None or isinstance(seed, Generator):
+        device = None if seed is None else seed.device
+        return int(torch.randint(2**31, (), generator=seed, device=device))
+    return checks.count(seed, "seed", least=0)
+
+
+def as_generator(seed: Seed, device: torch.device | str = "cpu") -> Generator:
+    """A generator on `device`."""
+    if isinstance(seed, Generator) and seed.device.type == torch.device(device).type:
+        return seed
+    # Hashed, or noise under seed=0 would repeat data that the user drew after manual_seed(0).
+    state = np.random.SeedSequence(as_integer(seed)).generate_state(1)
+    return Generator(device).manual_seed(int(state[0]))
+
+
+@contextmanager
+def borrowed_global_state(generator: Generator) -> Iterator[None]:
+    """Seed code that takes no generator (weight initialisers, dropout), and restore afterwards."""
+    device = generator.device
+    on_cuda = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_cuda else []):
+        torch.default_generator.manual_seed(as_integer(generator))
+        if on_cuda:
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(as_integer(generator))
+        yield
+
+
+def normal_like(x: Tensor, generator: Generator) -> Tensor:
+    """Standard normal noise with the shape, type and device of `x`."""
+    # Torch draws float32 several times faster than float64, and noise needs no more digits.
+    noise = torch.randn(x.shape, generator=generator, device=x.device, dtype=torch.float32)
+    return noise.to(x.dtype)
+
+
+def permutation(n: int, generator: Generator) -> Tensor:
+    """0 to n − 1 in random order."""
+    return torch.randperm(n, generator=generator, device=generator.device)
+
+
+def subsample(x: Tensor, most: int, generator: Generator) -> Tensor:
+    """At most `most` rows of `x`, without replacement."""
+    return x if len(x) <= most else x[permutation(len(x), generator)[:most]]
+
+
+def uniform(n: int, generator: Generator) -> Tensor:
+    """n independent numbers in [0, 1), in float64."""
+    return torch.rand(n, generator=generator, dtype=torch.float64, device=generator.device)
+
+
+def strata(n: int, generator: Generator) -> Tensor:
+    """One uniform number from each of n equal parts of (0, 1), rising, in float64."""
+    return (torch.arange(n, device=generator.device) + uniform(n, generator)) / n
+
+
+def pick(mass: Tensor, levels: Tensor) -> Tensor:
+    """Invert the distribution function of `mass` (last axis, any total) at `levels` in [0, 1)."""
+    below = mass.cumsum(-1, dtype=torch.float64)
+    index = torch.searchsorted(below, levels * below[..., -1:], right=True)
+    return index.clamp_(max=mass.shape[-1] - 1)
+
+
+def resample(mass: Tensor, n: int, generator: Generator) -> Tensor:
+    """n indices in proportion to `mass`, stratified: n equal masses give a permutation."""
+    order = permutation(len(mass), generator)
+    return order[pick(mass[order], strata(n, generator))][permutation(n, generator)]

@@ -1,0 +1,120 @@
+"""The one Sinkhorn loop: find the column potential h whose plan has the column sums b.
+
+With the rows always exact, h maximises the concave semi-dual
+
+    J(h) = Σ_j b_j h_j − Σ_i a_i log Σ_j K_ij exp(h_j),    ∇J = b − c,
+
+where c holds the column sums. Sinkhorn's own step, log(b/c), is that gradient with a diagonal
+preconditioner. L-BFGS on top of it costs the same two products per iteration, and needs about
+the square root as many. Small ε is approached in stages, each starting the next.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from driftbridge.numerics.kernels import Clouds, Kernel
+
+STAGE_RATIO = 5
+STAGE_TOL = 1e-2
+START = 0.2
+HISTORY = 12
+
+
+class Iterate(NamedTuple):
+    """A column potential and what one pass over the kernel says of it."""
+
+    h: Tensor
+    rows: Tensor  # log Σ_j K_ij exp(h_j)
+    step: Tensor  # log(b/c)
+    gradient: Tensor  # b − c
+    value: float  # J
+    error: float  # |b − c|₁
+
+
+def anneal(
+    clouds: Clouds, epsilon: float, tol: float, limit: int, memory: int
+) -> Iterator[tuple[Kernel, Iterate]]:
+    """Solve at falling regularisers down to `epsilon`, and yield each stage's result.
+
+    The stages share `limit` passes over the kernel; once they are spent, the last stage follows.
+    """
+    log_b, (x_lengths, y_lengths) = clouds.b.log(), clouds.lengths
+    dimension = clouds.x.shape[1]
+    # Start where typical logits are a few units and those of outliers a few hundred.
+    start = max(START / math.sqrt(dimension), float(x_lengths.max() * y_lengths.max()) / 300)
+    stage = max(0, round(math.log(start / epsilon, STAGE_RATIO)))
+    # The first guess is exact for isotropic Gaussians.
+    blur = epsilon * STAGE_RATIO**stage * dimension / 2
+    potential = y_lengths.square() / (-2 * (math.hypot(1, blur) + blur))
+    while stage >= 0:
+        level = epsilon * STAGE_RATIO**stage
+        kernel = Kernel(clouds, level, max(tol, STAGE_TOL) if stage else tol, memory)
+        best = ascend(kernel, log_b + potential / level, limit - bool(stage))
+        limit -= kernel.passes
+        potential = (best.h - log_b) * level
+        yield kernel, best
+        stage = stage - 1 if limit > 1 or not stage else 0
+
+
+def ascend(kernel: Kernel, h: Tensor, limit: int) -> Iterate:
+    """Iterate from h until the error is within the kernel's `tol` or `limit` passes are spent."""
+    a, b = kernel.clouds.a, kernel.clouds.b
+    log_b = b.log()
+
+    def evaluate(h: Tensor) -> Iterate:
+        rows, columns = kernel.apply(h)
+        gradient = b - columns.exp()
+        value, error = torch.stack([b @ h - a @ rows, gradient.abs().sum()]).tolist()
+        return Iterate(h, rows, log_b - columns, gradient, value, error)
+
+    history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=HISTORY)
+    best = now = evaluate(h)
+    while kernel.passes < limit:
+        # Leave room for rounding, so that the error holds when checked in higher precision.
+        if now.error <= max(0.97 * kernel.tol - kernel.rounding, kernel.rounding):
+            if kernel.is_faithful():
+                break
+            best = now = evaluate(now.h)
+            continue
+        direction = _direction(now, b, history)
+        slope, length = float(now.gradient @ direction), 1.0
+        while True:
+            trial = evaluate(now.h + length * direction)
+            gain = trial.value - now.value
+            # Near the top, rounding hides the gain; a slope that is still uphill proves one.
+            if gain > 1e-4 * length * slope or trial.gradient @ direction >= 0:
+                break
+            if kernel.passes >= limit or length < 1e-9 or trial.error < now.error / 2:
+                break
+            length *= min(0.5, max(0.1, slope * length / (2 * (slope * length - gain))))
+        moved, turned = trial.h - now.h, now.gradient - trial.gradient
+        if (curvature := moved @ turned) > 1e-10 * moved.norm() * turned.norm():
+            history.append((moved, turned, curvature))
+        else:
+            history.clear()
+        now = trial
+        best = now if now.error < best.error else best
+    return best
+
+
+def _direction(now: Iterate, b: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
+    """L-BFGS's two loops (Nocedal 1980); with no history, Sinkhorn's step."""
+    exact = torch.where(now.step.abs() > 1e-6, now.step / now.gradient, 1 / b)
+    # A starved column's huge preconditioner is right for its own step, but would magnify history.
+    tame = torch.minimum(exact, 3 / b)
+    direction, shares = now.gradient.clone(), []
+    for moved, turned, curvature in reversed(history):
+        shares.append(moved @ direction / curvature)
+        direction.addcmul_(turned, shares[-1], value=-1)
+    direction *= tame
+    if history:
+        _, turned, curvature = history[-1]
+        direction *= curvature / (turned.square() @ tame)
+    for (moved, turned, curvature), share in zip(history, reversed(shares), strict=True):
+        direction.addcmul_(moved, share - turned @ direction / curvature)
+    return direction.addcmul_(exact - tame, now.gradient)

@@ -1,0 +1,180 @@
+"""Pictures of a model or a process: its samples against the data, and its paths.
+
+Each function returns a Matplotlib figure. More than two features are shown on the data's first
+two principal axes, and images as images.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import LineCollection
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from driftbridge.model.model import Model
+from driftbridge.model.report import arrivals
+from driftbridge.numerics.linalg import centred
+from driftbridge.numerics.random import Seed, as_generator, subsample
+from driftbridge.numerics.tensors import as_points
+from driftbridge.process import Process
+
+STYLES = {"data": ("#9aa0a6", 14), "model": ("#1769aa", 4)}
+MOST_PANELS = 12
+
+
+class _View:
+    """A process, the rows observed at its knots, and how to show its states."""
+
+    def __init__(
+        self, subject: Model | Process, data: Mapping[float, Any] | None, seed: Seed
+    ) -> None:
+        self.generator, names = as_generator(seed), None
+        self.decode: Callable[[Tensor], Tensor] = lambda x: x.cpu().double().flatten(1)
+        if isinstance(subject, Model):
+            self.process, self.observed, schema = subject.process, subject.observed, subject.schema
+            self.decode = lambda x: torch.from_numpy(schema.decode(x))
+            names, self.event = schema.columns, tuple(schema.event)
+        else:
+            self.process = subject
+            self.observed = {subject.moment(t): as_points(x) for t, x in (data or {}).items()}
+        shown = list(self.observed.values()) or [self.process.sample(500, seed=self.generator)]
+        if not isinstance(subject, Model):
+            self.event = tuple(shown[0].shape[1:])
+        self.cloud = self.decode(torch.cat(shown))
+        size = self.cloud.shape[1]
+        self.is_image = len(self.event) == 2 and min(self.event) >= 5
+        self.labels = (
+            list(names or (f"feature {k}" for k in range(size))) if size <= 2 else ["PC 1", "PC 2"]
+        )
+        self.centre, self.axes = torch.zeros(size), torch.eye(min(size, 2), dtype=torch.float64)
+        if size > 2:
+            axes = torch.linalg.svd(centred(self.cloud.repeat(2, 1)[:4000]), full_matrices=False).Vh
+            self.centre, self.axes = self.cloud.mean(0), axes[:2].T
+
+    def flat(self, x: Tensor) -> np.ndarray:
+        """States as points in one or two dimensions."""
+        return ((self.decode(x) - self.centre) @ self.axes).numpy()
+
+    def label(self, axes: Axes, labels: list[str] | None = None) -> None:
+        """Name the axes. Users' names are never read as formulas."""
+        across, up = (*(labels or self.labels), "density")[:2]
+        axes.set_xlabel(across, parse_math=False)
+        axes.set_ylabel(up, parse_math=False)
+        axes.spines[["top", "right"]].set_visible(False)
+
+    def sheet(self, axes: Axes, x: Tensor, columns: int, title: str) -> None:
+        """States as a grid of images, on the data's range of values."""
+        images = torch.nn.functional.pad(
+            self.decode(x).view(-1, *self.event), (1, 0, 1, 0), value=math.nan
+        )
+        images = images[: len(images) // columns * columns].unflatten(0, (-1, columns))
+        grid = images.transpose(1, 2).flatten(2).flatten(0, 1)[1:, 1:]
+        shades = colormaps["gray_r"].with_extremes(bad="#dfe3e8")
+        axes.imshow(
+            grid.numpy(), cmap=shades, vmin=float(self.cloud.min()), vmax=float(self.cloud.max())
+        )
+        axes.set_title(title)
+        axes.set_axis_off()
+
+
+def samples(
+    subject: Model | Process, data: Mapping[float, Any] | None = None, seed: Seed = 0
+) -> Figure:
+    """The model's rows over the observed ones, with a panel for each observed time.
+
+    Args:
+        subject: A model remembers its data until it is saved and loaded.
+        data: For a process, the rows observed at each of its knots: `{0: x0, 1: x1}`.
+    """
+    view = _View(subject, data, seed)
+    found = arrivals(view.process, view.observed, view.generator)
+    made = {t: x for t, (_, _, x) in found.items()} or {
+        t: view.process.sample(1000, t, seed=view.generator) for t in view.process.times[1:]
+    }
+    times = [
+        list(made)[int(k)] for k in np.unique(np.linspace(0, len(made) - 1, MOST_PANELS).round())
+    ]
+    sets = {"data": view.observed, "model": made}
+    if view.is_image:
+        sheets = [
+            (x[t], f"{name}, time {t:g}") for t in times for name, x in sets.items() if t in x
+        ]
+        figure, panels = _panels(len(sheets), shared=False)
+        for axes, (x, title) in zip(panels, sheets, strict=False):
+            view.sheet(axes, x[:64], min(8, len(x)), title)
+        return figure
+    figure, panels = _panels(len(times), shared=True)
+    for axes, t in zip(panels, times, strict=False):
+        layers = {name: view.flat(x[t]) for name, x in sets.items() if t in x}
+        bins = np.histogram_bin_edges(np.concatenate(list(layers.values()))[:, 0], 40).tolist()
+        for name, points in layers.items():
+            colour, size = STYLES[name]
+            if points.shape[1] == 1:
+                axes.hist(points[:, 0], bins, density=True, color=colour, alpha=0.55, label=name)
+            else:
+                axes.scatter(points[:, 0], points[:, 1], size, colour, alpha=0.6, lw=0, label=name)
+        axes.set_title(f"time {t:g}")
+        view.label(axes)
+        axes.label_outer()
+    panels[0].legend(frameon=False, markerscale=2)
+    return figure
+
+
+def paths(
+    subject: Model | Process, data: Mapping[float, Any] | None = None, n: int = 60, seed: Seed = 0
+) -> Figure:
+    """n paths over the whole span, coloured by time, above the observed rows."""
+    view = _View(subject, data, seed)
+    process, (start, *_, stop) = view.process, view.process.times
+    if start in view.observed:
+        x = subsample(view.observed[start], n, view.generator)
+    else:
+        x = process.sample(n, start, seed=view.generator)
+    times = np.linspace(start, stop, 11 if view.is_image else 61)
+    states = process.paths(x[:6] if view.is_image else x, times, seed=view.generator)
+    figure = Figure(figsize=(7, 4.4 if view.is_image else 5.2), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    if view.is_image:
+        view.sheet(
+            axes,
+            states.transpose(0, 1).flatten(0, 1),
+            len(times),
+            f"Paths, time {start:g} to {stop:g}",
+        )
+        return figure
+
+    def place(x: Tensor, t: float) -> np.ndarray:
+        points = view.flat(x)
+        return points if points.shape[1] == 2 else np.c_[np.full(len(points), t), points]
+
+    colours = ScalarMappable(Normalize(start, stop), "viridis")
+    for t, x in view.observed.items():
+        across, up = place(x, t).T
+        axes.scatter(across, up, 9, colours.to_rgba(np.array([t])), alpha=0.22, lw=0)
+    points = np.stack([place(x, t) for x, t in zip(states, times, strict=True)])
+    segments = np.stack([points[:-1], points[1:]], 2).reshape(-1, 2, 2)
+    shades = colours.to_rgba(np.repeat(times[:-1], points.shape[1]))
+    axes.add_collection(LineCollection(list(segments), colors=shades, lw=0.8))
+    axes.scatter(points[-1, :, 0], points[-1, :, 1], 12, "black", lw=0, zorder=3)
+    figure.colorbar(colours, ax=axes, label="time")
+    axes.set_title(f"{points.shape[1]} paths of the model, and their ends")
+    view.label(axes, view.labels if len(view.labels) == 2 else ["time", *view.labels])
+    return figure
+
+
+def _panels(count: int, *, shared: bool) -> tuple[Figure, list[Axes]]:
+    rows = math.ceil(count / 5)
+    columns = math.ceil(count / rows)
+    side = 5 if count == 1 else 3.3
+    figure = Figure(figsize=(side * columns, side * rows), dpi=130, layout="constrained")
+    panels = list(figure.subplots(rows, columns, sharex=shared, sharey=shared, squeeze=False).flat)
+    for spare in panels[count:]:
+        spare.set_axis_off()
+    return figure, panels

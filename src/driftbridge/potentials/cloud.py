@@ -1,0 +1,86 @@
+"""The bridge between two point clouds, from the duals of their plan.
+
+For a reference with transition N(r x, q I), the plan is entropic transport from r·x to y at
+ε = q. Its dual g puts the weight b_j exp(g_j / q) on each target point, and the reference spreads
+those weights back in time:
+
+    P(X₁ = y_j | X_t = x) ∝ b_j exp(g_j / q) N(y_j; r_t x, q_t I),
+
+with (r_t, q_t) the transition from t to the end. The source is found from f in the same way.
+Without noise, a state follows the nearest of the plan's own paths. Either way every path ends on
+a given point: this field supplies pairs and checks other solvers, but generates nothing new.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from driftbridge.fields import Solved
+from driftbridge.interpolants import Interpolant
+from driftbridge.numerics.kernels import BLOCK
+from driftbridge.numerics.plans import Plan
+from driftbridge.numerics.random import pick, uniform
+from driftbridge.numerics.tensors import Time
+
+
+class CloudField(Solved):
+    """The field of `plan`, which pairs r·x with y."""
+
+    def __init__(self, plan: Plan, interpolant: Interpolant, event: Sequence[int]) -> None:
+        super().__init__(interpolant, ("source", "target"))
+        plan.require_convergence()
+        self.plan, self.event = plan, tuple(event)
+        x, y = plan.x / self.reference.decay(*interpolant.times), plan.y
+        if plan.entries is None:
+            self.weights = {
+                "source": plan.a.log() + plan.f / plan.epsilon,
+                "target": plan.b.log() + plan.g / plan.epsilon,
+            }
+        else:
+            rows, columns, mass = plan.entries
+            x, y, self.weights = x[rows], y[columns], dict.fromkeys(self.heads, mass.log())
+        self.points = {"source": x, "target": y}
+
+    def predict(self, x: Tensor, t: Time, names: Sequence[str]) -> dict[str, Tensor]:
+        if isinstance(t, Tensor):
+            each = [
+                self.predict(row[None], at, names) for row, at in zip(x, t.tolist(), strict=True)
+            ]
+            return {end: torch.cat([row[end] for row in each]) for end in names}
+        return {
+            end: torch.cat([p @ self.points[end] for p in self._posterior(x, t, end)]).view(x.shape)
+            for end in names
+        }
+
+    def draw_end(self, x: Tensor, t: float, end: str, generator: torch.Generator) -> Tensor:
+        chosen = [pick(p, uniform(len(p), generator)[:, None]) for p in self._posterior(x, t, end)]
+        return self.points[end][torch.cat(chosen)[:, 0]].view(x.shape).to(x.dtype)
+
+    def defined(self, head: str, t: Time) -> bool:
+        # At an end the state is on a point, and nothing can be said of one that is not.
+        start, stop = self.times
+        at_end = t == (start if head == "source" else stop)
+        return (
+            head == "state" or not self.reference.sigma or not bool(torch.as_tensor(at_end).any())
+        )
+
+    def _posterior(self, x: Tensor, t: float, end: str) -> Iterator[Tensor]:
+        """The probability of each point being that end, for a block of rows at a time."""
+        (start, stop), points = self.times, self.points[end]
+        if not self.reference.sigma:
+            (a, b, _), _ = self.interpolant.coefficients(t)
+            centres = a * self.points["source"] + b * self.points["target"]
+            # So small that only paths which coincide, as at a split point, share a state.
+            variance = 1e-12 * float((centres - centres.mean(0)).square().sum(1).mean()) or 1.0
+        elif end == "target":
+            r, q = self.reference.transition(t, stop)
+            centres, variance = points / r, q / r**2
+        else:
+            r, variance = self.reference.transition(start, t)
+            centres = r * points
+        origin = centres.mean(0)
+        centres = centres - origin
+        offsets = self.weights[end] - centres.square().sum(1) / (2 * variance)
+        for rows in (x.flatten(1).double() - origin).split(max(1, BLOCK // 4 // len(centres))):
+            yield torch.addmm(offsets, rows, centres.T, alpha=1 / variance).softmax(1)

@@ -1,0 +1,91 @@
+"""The bridge between two Gaussians, in closed form for any linear reference.
+
+Between N(m₀, A) and N(m₁, B), for a reference with transition N(r x, q I) and e = q/r, the ends
+are jointly Gaussian with
+
+    C = Cov(X₀, X₁) = A^½ h(A^½ B A^½) A^½ B,    h(λ) = 2 / (√(4λ + e²) + e).
+
+This is the formula of Bunne et al. (2023), The Schrödinger bridge between Gaussian measures has
+a closed form, arranged to need no inverse and to keep its digits at any e, 0 included. The state
+at any time is a linear form in the ends, so every conditional mean is a regression.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from driftbridge.fields import Solved
+from driftbridge.interpolants import Interpolant
+from driftbridge.marginals import Normal
+from driftbridge.numerics.linalg import spectral
+from driftbridge.numerics.random import normal_like
+from driftbridge.numerics.tensors import Time, same_event
+
+
+class GaussianField(Solved):
+    """The field of the bridge from `source` to `target`. `cross` is C, in float64."""
+
+    cross: Tensor
+    means: Tensor
+    covs: Tensor
+
+    def __init__(self, source: Normal, target: Normal, interpolant: Interpolant) -> None:
+        super().__init__(interpolant, ("source", "target", "score"))
+        same_event(source.mean[None], target.mean[None])
+        self.source, self.target, self.event = source, target, tuple(source.mean.shape)
+        first, last = source.matrix(), target.matrix()
+        r, q = self.reference.transition(*interpolant.times)
+        e, root = q / r, spectral(first, torch.sqrt)
+        inner = spectral(root @ last @ root, lambda value: 2 / ((4 * value + e * e).sqrt() + e))
+        means = torch.stack([source.mean.flatten().double(), target.mean.flatten().double()])
+        self.register_buffer("cross", root @ inner @ root @ last, persistent=False)
+        self.register_buffer("means", means, persistent=False)
+        self.register_buffer("covs", torch.stack([first, last]), persistent=False)
+
+    def marginal(self, t: float) -> Normal:
+        """The law of the state at time t."""
+        mean, cov, _ = self._moments(t)
+        return Normal(mean.view(self.source.mean.shape), cov)
+
+    def kl(self) -> float:
+        """KL(bridge ‖ reference started at the source), which is ½ E∫|u|² dt."""
+        r, q = self.reference.transition(self.times[0], self.times[-1])
+        (first, last), (start, stop) = self.covs, self.means
+        moved = (stop - r * start).square().sum() + (
+            last + r * r * first - 2 * r * self.cross
+        ).trace()
+        # Cov(X₁ | X₀) / q = A⁻¹C / r.
+        volume = torch.linalg.slogdet(self.cross / r)[1] - torch.logdet(first)
+        return float(moved / q - len(first) - volume) / 2
+
+    def predict(self, x: Tensor, t: Time, names: Sequence[str]) -> dict[str, Tensor]:
+        mean, cov, links = self._moments(t)
+        centred = x.flatten(1).double() - mean
+        # Row vectors: one solve for a shared time, or one for each row.
+        rows = centred if cov.ndim == 2 else centred[:, None]
+        pull = torch.linalg.solve(cov, rows, left=False)
+        ends = [
+            (m + pull @ link.mT).reshape(x.shape) for m, link in zip(self.means, links, strict=True)
+        ]
+        return {"source": ends[0], "target": ends[1], "score": -pull.reshape(x.shape)}
+
+    def draw_end(self, x: Tensor, t: float, end: str, generator: torch.Generator) -> Tensor:
+        draw = self.predict(x, t, [end])[end]
+        if self.reference.sigma:
+            index, (_, cov, links) = self.heads.index(end), self._moments(t)
+            rest = self.covs[index] - links[index] @ torch.linalg.solve(cov, links[index].T)
+            noise = normal_like(draw.flatten(1), generator) @ spectral(rest, torch.sqrt)
+            draw = draw + noise.view(x.shape)
+        return draw.to(x.dtype)
+
+    def _moments(self, t: Time) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
+        """The state's mean and covariance, and the covariances of source and target with it."""
+        a, b, v = (
+            value[:, None, None] if isinstance(value, Tensor) else value
+            for value in self.interpolant.coefficients(t)[0]
+        )
+        links = a * self.covs[0] + b * self.cross, a * self.cross.T + b * self.covs[1]
+        cov = a * links[0] + b * links[1] + v * torch.eye(len(self.cross)).to(self.cross)
+        mean = a * self.means[0] + b * self.means[1]
+        return mean.squeeze(-2) if isinstance(t, Tensor) else mean, cov, links

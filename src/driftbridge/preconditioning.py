@@ -1,0 +1,224 @@
+"""The predictor that the solvers train: a Gaussian fit, and a network for the rest."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from driftbridge.couplings import Pairs
+from driftbridge.fields import Field
+from driftbridge.interpolants import Interpolant
+from driftbridge.numerics.linalg import covariance
+from driftbridge.numerics.tensors import Time, per_row
+from driftbridge.predictors import Examples, Predictor
+
+MOST_ROTATED = 1024
+KNOTS = 4
+FLOOR = 1e-12
+"""The least variance of a direction, relative to the largest."""
+
+
+def column_scales(variances: Tensor) -> Tensor:
+    """The widest column's deviation for all, except that none is left under a quarter of it.
+
+    Columns in one unit, such as pixels, do best at one scale; columns in different units need
+    their own. A constant column gets a scale small enough to keep it constant.
+    """
+    deviations = variances.sqrt()
+    widest = float(deviations.max()) or 1.0
+    return torch.where(deviations > 0, 4 * deviations, 1e-6 * widest).clamp(max=widest)
+
+
+def _hats(clock: Tensor) -> Tensor:
+    """Weights `(batch, KNOTS)` that interpolate linearly between even knots from 0 to 1."""
+    knots = torch.arange(KNOTS, device=clock.device)
+    return (1 - (clock.reshape(-1, 1) * (KNOTS - 1) - knots).abs()).clamp(min=0).float()
+
+
+class Preconditioned(Predictor):
+    """A predictor whose network learns only what a Gaussian fit of the pairs leaves over.
+
+    Along each principal axis of the data, a head is predicted as
+
+        its linear regression on x_t + the regression's residual deviation × trust × the network,
+
+    and the network sees x_t standardised. Inputs and targets then have unit variance at every
+    time and in any units (Karras et al. 2022, per axis), and a zero network is already right
+    for Gaussian data along those axes.
+
+    Args:
+        means: Of source and target, `(2, *event)`.
+        scales: What each coordinate is divided by, `(d,)`. With noise, which is isotropic, ones.
+        axes: Orthonormal columns `(d, d)`, or None for the coordinate axes.
+        moments: Along each axis, the variances of source and target and their covariance, `(3, d)`.
+        trust: From 0 to 1 by time, head and axis; see `calibrate`. Training ignores it.
+    """
+
+    means: Tensor
+    scales: Tensor
+    axes: Tensor | None
+    moments: Tensor
+    trust: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        interpolant: Interpolant,
+        predicts: Sequence[str],
+        means: Tensor,
+        scales: Tensor,
+        axes: Tensor | None,
+        moments: Tensor,
+        trust: Tensor | None = None,
+    ) -> None:
+        super().__init__(network, interpolant, predicts)
+        self.predicts, self.event = list(predicts), tuple(means.shape[1:])
+        buffers = {"means": means, "scales": scales, "axes": axes, "moments": moments}
+        buffers["trust"] = (
+            moments.new_ones(KNOTS, len(predicts) * len(scales)).float() if trust is None else trust
+        )
+        for name, value in buffers.items():
+            self.register_buffer(name, value)
+        if self.reference.sigma:
+            # An axis much thinner than the noise takes shape only in the last moments of a path.
+            variances = moments[:2][moments[:2] > 10 * FLOOR * moments[:2].max()]
+            noise = self.reference.transition(*interpolant.times)[1]
+            thinnest = float(variances.min()) / noise if len(variances) else 1.0
+            self.finest = min(max(thinnest / 30, 1e-9), self.finest)
+            self.focus = min(2 * math.log(self.finest) / math.log(Field.finest), 4.0)
+
+    @classmethod
+    def around(
+        cls,
+        network: nn.Module,
+        interpolant: Interpolant,
+        predicts: Sequence[str],
+        pairs: Pairs,
+        scouts: Sequence[Tensor],
+    ) -> "Preconditioned":
+        """Fit the Gaussian to `pairs`, along the principal axes of the clouds in `scouts`.
+
+        Give only some of the rows as scouts. The others then show the true spread along axes
+        that a small sample would take for empty.
+        """
+        ends = [x.flatten(1).double() for x in (pairs.x0, pairs.x1)]
+        means = torch.stack([x.mean(0) for x in ends])
+        x0, x1 = (x - mean for x, mean in zip(ends, means, strict=True))
+        scales, axes = torch.ones_like(means[0]), None
+        if not interpolant.reference.sigma:
+            scales = column_scales(x0.square().mean(0) + x1.square().mean(0))
+        if pairs.noise is not None:
+            scales = pairs.noise.variances().double().sqrt()
+        x0, x1 = x0 / scales, x1 / scales
+        if x0.shape[1] <= MOST_ROTATED:
+            spreads = [covariance(x.flatten(1) / scales) for x in scouts]
+            axes = torch.linalg.eigh(torch.stack(spreads).sum(0))[1]
+            x0, x1 = x0 @ axes, x1 @ axes
+        moments = torch.stack([(x0 * x0).mean(0), (x1 * x1).mean(0), (x0 * x1).mean(0)])
+        if pairs.noise is not None:
+            means[0], moments[0], moments[2] = pairs.noise.mean.flatten(), 1, 0
+        scale = float(moments.max()) or interpolant.reference.transition(*interpolant.times)[1]
+        moments[:2] += FLOOR * (scale or 1.0)
+        axes = None if axes is None else axes.float().contiguous()
+        means = means.view(2, *pairs.x1.shape[1:])
+        return cls(network, interpolant, predicts, means, scales, axes, moments)
+
+    def clock(self, t: Time, x: Tensor) -> Tensor:
+        return torch.as_tensor(self.unwarp(t, self.focus), dtype=torch.float64, device=x.device)
+
+    def ends(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
+        return self._enter(pairs.x0, self.means[0]), self._enter(pairs.x1, self.means[1])
+
+    def examples(self, x: Tensor, t: Tensor, truths: Sequence[Tensor]) -> Examples:
+        inputs, fits = self._frame(x, t, self.heads)
+        truth = [(y - slope * x) / spread for y, (slope, spread) in zip(truths, fits, strict=True)]
+        # The plain squared error, but no axis is so thin that it is ignored.
+        shares = [(spread / spread.amax(1, keepdim=True)).square() for _, spread in fits]
+        weights = [0.7 * share / share.mean(1, keepdim=True) + 0.3 for share in shares]
+        return Examples(inputs, self.clock(t, x), torch.cat(truth, 1), torch.cat(weights, 1))
+
+    def predict(self, x: Tensor, t: Time, names: Sequence[str]) -> dict[str, Tensor]:
+        table = self.interpolant.table(t)
+        centred = self._enter(x, self._mean(table["state"]))
+        inputs, fits = self._frame(centred, t, names)
+        clock = self.clock(t, x)
+        outputs = (self.run(inputs, clock) * (_hats(clock) @ self.trust)).chunk(len(self.heads), 1)
+        values = {}
+        for name, (slope, spread) in zip(names, fits, strict=True):
+            head = self.heads.index(name)
+            value = torch.addcmul(slope * centred, spread, outputs[head])
+            value = value if self.axes is None else value @ self.axes.T
+            value = (value * self.scales.to(x.dtype)).view(x.shape)
+            values[name] = value + self._mean(table[name]).to(x.dtype)
+        return values
+
+    def calibrate(self, batch: Examples, rows: int) -> Tensor:
+        """Set `trust` from examples of held-out rows, and return the loss of each row.
+
+        With few rows, a network memorises noise along most axes sooner than it learns the real
+        shape of one, and stopping early would lose that shape. So each output is judged at its
+        own best scale, its held-out regression slope, and muted where that slope is near zero.
+        """
+        output, hats = self.run(batch.inputs, batch.clock), _hats(batch.clock)
+        agreement, power = (
+            hats.view(rows, -1, KNOTS).mT
+            @ (output * other * batch.weights).unflatten(0, (rows, -1))
+            for other in (batch.truth, output)
+        )
+        total = power.sum(0).clamp(min=1e-12)
+        own = agreement.sum(0) / total
+        doubt = (agreement - own * power).square().sum(0) / total.square()
+        heads = (KNOTS, len(self.heads), -1)
+        common = (own * total).view(heads).sum(2) / total.view(heads).sum(2)
+        common = common.repeat_interleave(len(self.scales), 1)
+        # Stein's rule: believe that an axis differs only as far as that exceeds its noise.
+        gap = own - common
+        slopes = common + gap * (1 - 2 * doubt / gap.square().clamp(min=1e-12)).clamp(min=0)
+        # Shrinking all the way to the slope would blur clusters, so any real signal is kept whole.
+        self.trust.copy_((3 * slopes).clamp(0, 1))
+        errors = (hats @ slopes.clamp(0, 1) * output - batch.truth).square() * batch.weights
+        return errors.view(rows, -1).mean(1)
+
+    def _mean(self, row: Sequence[Time]) -> Tensor:
+        return self.means[0] * per_row(row[0], self.means) + self.means[1] * per_row(
+            row[1], self.means
+        )
+
+    def _enter(self, x: Tensor, mean: Tensor) -> Tensor:
+        """Centred, flattened, scaled and turned to the axes, in float32."""
+        rounded = mean.to(x.dtype)
+        centred = (x - rounded - (mean - rounded).to(x.dtype)).flatten(1)
+        centred = (centred / self.scales.to(x.dtype)).float()
+        return centred if self.axes is None else centred @ self.axes
+
+    def _frame(
+        self, x: Tensor, t: Time, names: Sequence[str]
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """The network's input, and for each head the regression's slope and residual deviation."""
+        table = self.interpolant.table(t)
+        (a, b, minus_v), (first, last, cross) = table["state"], self.moments
+        v = -minus_v
+        # Everything below is a sum of these five vectors, with weights that depend only on time.
+        terms = torch.stack([first, last, cross, first * last - cross**2, torch.ones_like(first)])
+
+        def mix(*weights: Time) -> Tensor:
+            if isinstance(t, Tensor):
+                return torch.stack([weight + 0 * t for weight in weights], 1) @ terms
+            return terms.new_tensor([weights]) @ terms
+
+        variance, fits = mix(a * a, b * b, 2 * a * b, 0, v), []
+        for name in names:
+            r0, r1, rw = table[name]
+            slope = mix(r0 * a, r1 * b, r0 * b + r1 * a, 0, -rw) / variance
+            # Lagrange's identity gives the residual as a sum of squares, which cannot cancel.
+            lean = rw / (v + (v == 0)) * (v != 0)
+            p, q = r0 + a * lean, r1 + b * lean
+            residual = (
+                mix(v * p * p, v * q * q, 2 * v * p * q, (r0 * b - r1 * a) ** 2, 0) / variance
+            )
+            # Where the fit is exact, do not magnify the targets' rounding.
+            least = mix(1e-8 * r0 * r0, 1e-8 * r1 * r1, 0, 0, 1e-8 * rw * lean)
+            fits.append((slope.float(), (residual.clamp(min=0) + least).sqrt().float()))
+        # A row far outside the data is carried by the linear part, and cannot derail the network.
+        return (x * variance.rsqrt().float()).clamp(-12, 12), fits

@@ -1,0 +1,36 @@
+"""Inputs and measures that several test files share."""
+
+import torch
+
+import driftbridge as db
+
+
+def tensor(values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+# The covariances do not commute, so a transposed or symmetrised cross-covariance shows.
+SOURCE = db.Normal(tensor([-1, 0.5]), tensor([[1, 0.3], [0.3, 0.5]]))
+TARGET = db.Normal(tensor([2, -1]), tensor([[0.6, -0.2], [-0.2, 1.5]]))
+REFERENCES = {
+    "brownian": db.Brownian(0.8),
+    "ou": db.OrnsteinUhlenbeck(theta=0.7, sigma=0.8),
+    "vp": db.VariancePreserving(0.1, 4.0),
+}
+
+
+def cross(x, y):
+    """The sample covariance of x with y."""
+    x, y = torch.as_tensor(x).double(), torch.as_tensor(y).double()
+    return (x - x.mean(0)).T @ (y - y.mean(0)) / len(x)
+
+
+def relative(found, truth):
+    """The relative error, in the Frobenius norm."""
+    found, truth = (torch.as_tensor(x, dtype=torch.float64).detach() for x in (found, truth))
+    return float((found - truth).norm() / truth.norm())
+
+
+def two_modes(n, spread=0.2):
+    """Equal modes at −1 and +1, as a column."""
+    return (torch.arange(n) % 2 * 2.0 - 1 + spread * torch.randn(n))[:, None]

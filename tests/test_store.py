@@ -1,0 +1,97 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import driftbridge as db
+
+DATA = np.random.default_rng(0).normal(size=(120, 3)).astype(np.float32)
+KINDS = {
+    "flow": lambda: db.fit(torch.tensor(DATA), steps=8),
+    "transport": lambda: db.fit(DATA[:50], DATA[50:], sigma=0, steps=8),
+    "course": lambda: db.fit(DATA, time=np.repeat(["D1", "D2", "D10"], 40), steps=8),
+    "gaussian": lambda: db.fit(DATA[:50], DATA[50:], method="gaussian"),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loaded_run_is_the_same_model(kind, tmp_path):
+    model = KINDS[kind]()
+    model.save(tmp_path)
+    before, loaded = torch.get_rng_state(), db.load(tmp_path)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert loaded.report == model.report
+    assert type(loaded.sample(1)) is type(model.sample(1))
+    assert np.array_equal(loaded.sample(9, seed=1), model.sample(9, seed=1))
+    back = model.times[-1], model.times[0]
+    assert np.array_equal(
+        loaded.transport(DATA, *back, seed=1), model.transport(DATA, *back, seed=1)
+    )
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".safetensors"]
+
+
+@pytest.fixture
+def run(tmp_path):
+    KINDS["flow"]().save(tmp_path)
+    return tmp_path
+
+
+def test_saving_again_replaces_the_run_and_nothing_else(run):
+    (run / "notes.txt").write_text("mine")
+    KINDS["gaussian"]().save(run)
+    assert db.load(run).report["method"] == "gaussian"
+    assert len(list(run.iterdir())) == 3
+    assert (run / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("stage", ["write_bytes", "write_text"])
+def test_a_failed_save_leaves_the_old_run_whole(run, stage, monkeypatch):
+    before, other = db.load(run).sample(3, seed=0), KINDS["gaussian"]()
+
+    def fill_the_disk(path, *_, **__):
+        path.touch()
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, stage, fill_the_disk)
+        with pytest.raises(db.InputError, match="No space left"):
+            other.save(run)
+    assert torch.equal(db.load(run).sample(3, seed=0), before)
+    assert not list(run.glob(".*"))
+
+
+def test_someone_elses_run_json_is_not_replaced(tmp_path):
+    (tmp_path / "run.json").write_text("{}")
+    with pytest.raises(db.InputError, match="not a driftbridge run"):
+        KINDS["gaussian"]().save(tmp_path)
+
+
+def rewrite(run, old, new):
+    text = (run / "run.json").read_text()
+    assert old in text
+    (run / "run.json").write_text(text.replace(old, new))
+
+
+def tensors(run):
+    return run / json.loads((run / "run.json").read_text())["tensors"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda run: (run / "run.json").unlink(), "not a saved run"),
+        (lambda run: (run / "run.json").write_text('{"driftbridge": "0'), "damaged"),
+        (lambda run: tensors(run).unlink(), "damaged"),
+        (lambda run: tensors(run).write_bytes(tensors(run).read_bytes()[:-1]), "checksum"),
+        (lambda run: rewrite(run, '"format": 1', '"format": 99'), "Upgrade"),
+        (lambda run: rewrite(run, '"tensors-', '"../tensors-'), "inside the run"),
+        (lambda run: rewrite(run, '"MLP"', '"Popen"'), "no entry 'Popen'"),
+        (lambda run: rewrite(run, '"width": 128', '"width": 30000'), "size mismatch"),
+    ],
+)
+def test_a_damaged_run_is_refused(run, damage, message):
+    damage(run)
+    with pytest.raises(db.InputError, match=message):
+        db.load(run)
