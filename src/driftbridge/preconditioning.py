@@ -10,10 +10,11 @@ from driftbridge.couplings import Pairs
 from driftbridge.fields import Field
 from driftbridge.interpolants import Interpolant
 from driftbridge.numerics.linalg import covariance
-from driftbridge.numerics.tensors import Time, per_row
+from driftbridge.numerics.tensors import Time, combine, per_row
 from driftbridge.predictors import Examples, Predictor
 
 MOST_ROTATED = 1024
+MOST_MIXED = 64
 KNOTS = 4
 FLOOR = 1e-12
 """The least variance of a direction, relative to the largest."""
@@ -30,10 +31,10 @@ def column_scales(variances: Tensor) -> Tensor:
     return torch.where(deviations > 0, 4 * deviations, 1e-6 * widest).clamp(max=widest)
 
 
-def _hats(clock: Tensor) -> Tensor:
-    """Weights `(batch, KNOTS)` that interpolate linearly between even knots from 0 to 1."""
-    knots = torch.arange(KNOTS, device=clock.device)
-    return (1 - (clock.reshape(-1, 1) * (KNOTS - 1) - knots).abs()).clamp(min=0).float()
+def _hats(clock: Tensor, count: int = KNOTS) -> Tensor:
+    """Weights `(batch, count)` that interpolate linearly between even knots from 0 to 1."""
+    knots = torch.arange(count, device=clock.device)
+    return (1 - (clock.reshape(-1, 1) * (count - 1) - knots).abs()).clamp(min=0).float()
 
 
 class Preconditioned(Predictor):
@@ -45,13 +46,14 @@ class Preconditioned(Predictor):
 
     and the network sees x_t standardised. Inputs and targets then have unit variance at every
     time and in any units (Karras et al. 2022, per axis), and a zero network is already right
-    for Gaussian data along those axes.
+    for Gaussian data.
 
     Args:
         means: Of source and target, `(2, *event)`.
         scales: What each coordinate is divided by, `(d,)`. With noise, which is isotropic, ones.
         axes: Orthonormal columns `(d, d)`, or None for the coordinate axes.
         moments: Along each axis, the variances of source and target and their covariance, `(3, d)`.
+        mixing: What the axes add to each other's regressions, `(times, d, heads · d)`, or None.
         trust: From 0 to 1 by time, head and axis; see `calibrate`. Training ignores it.
     """
 
@@ -59,6 +61,7 @@ class Preconditioned(Predictor):
     scales: Tensor
     axes: Tensor | None
     moments: Tensor
+    mixing: Tensor | None
     trust: Tensor
 
     def __init__(
@@ -70,15 +73,13 @@ class Preconditioned(Predictor):
         scales: Tensor,
         axes: Tensor | None,
         moments: Tensor,
-        trust: Tensor | None = None,
+        mixing: Tensor | None,
+        trust: Tensor,
     ) -> None:
         super().__init__(network, interpolant, predicts)
         self.predicts, self.event = list(predicts), tuple(means.shape[1:])
-        buffers = {"means": means, "scales": scales, "axes": axes, "moments": moments}
-        buffers["trust"] = (
-            moments.new_ones(KNOTS, len(predicts) * len(scales)).float() if trust is None else trust
-        )
-        for name, value in buffers.items():
+        names = "means", "scales", "axes", "moments", "mixing", "trust"
+        for name, value in zip(names, (means, scales, axes, moments, mixing, trust), strict=True):
             self.register_buffer(name, value)
         if self.reference.sigma:
             # An axis much thinner than the noise takes shape only in the last moments of a path.
@@ -122,7 +123,45 @@ class Preconditioned(Predictor):
         moments[:2] += FLOOR * (scale or 1.0)
         axes = None if axes is None else axes.float().contiguous()
         means = means.view(2, *pairs.x1.shape[1:])
-        return cls(network, interpolant, predicts, means, scales, axes, moments)
+        trust = moments.new_ones(KNOTS, len(predicts) * len(scales)).float()
+        field = cls(network, interpolant, predicts, means, scales, axes, moments, None, trust)
+        # Full covariances are worth their noise only with many rows for each column.
+        if pairs.noise is None and len(scales) <= min(MOST_MIXED, min(map(len, scouts)) / 10):
+            field.mixing = field._mixing(x0, x1)
+        return field
+
+    def _mixing(self, x0: Tensor, x1: Tensor) -> Tensor:
+        """The full regression less the one along each axis, tabulated in the network's units."""
+        first, last, cross = covariance(x0), covariance(x1), covariance(x0, x1)
+        first.diagonal().copy_(self.moments[0])
+        last.diagonal().copy_(self.moments[1])
+        eye, tables = torch.eye(len(first)).to(first), []
+        clocks = torch.linspace(0, 1, 13, dtype=torch.float64).clamp(0.01, 0.99)
+        for t in self.warp(clocks, self.focus).tolist():
+            table = self.interpolant.table(t)
+            a, b, minus_v = table["state"]
+            # The covariance of the state with x0, x1 and w, and so with any row of the table.
+            links = [a * first + b * cross.T, a * cross + b * last, -eye]
+            state = a * links[0] + b * links[1] - minus_v * eye
+            size = state.diagonal().sqrt()
+            correlation, parts = state / size / size[:, None] + 1e-6 * eye, []
+            for head, (_, spread) in zip(
+                self.heads, self._frame(x0[:1], t, self.heads)[1], strict=True
+            ):
+                link = combine(table[head], links) / size[:, None]
+                parts.append(
+                    (torch.linalg.solve(correlation, link) - link * eye / (1 + 1e-6)) / spread
+                )
+            tables.append(torch.cat(parts, 1))
+        return torch.stack(tables).float()
+
+    def _mixed(self, inputs: Tensor, clock: Tensor) -> Tensor | float:
+        if self.mixing is None:
+            return 0.0
+        hats = _hats(clock, len(self.mixing))
+        if len(hats) == 1:
+            return inputs @ torch.tensordot(hats[0], self.mixing, 1)
+        return (hats[:, :, None] * inputs[:, None]).flatten(1) @ self.mixing.flatten(0, 1)
 
     def clock(self, t: Time, x: Tensor) -> Tensor:
         return torch.as_tensor(self.unwarp(t, self.focus), dtype=torch.float64, device=x.device)
@@ -136,14 +175,17 @@ class Preconditioned(Predictor):
         # The plain squared error, but no axis is so thin that it is ignored.
         shares = [(spread / spread.amax(1, keepdim=True)).square() for _, spread in fits]
         weights = [0.7 * share / share.mean(1, keepdim=True) + 0.3 for share in shares]
-        return Examples(inputs, self.clock(t, x), torch.cat(truth, 1), torch.cat(weights, 1))
+        clock = self.clock(t, x)
+        rest = torch.cat(truth, 1) - self._mixed(inputs, clock)
+        return Examples(inputs, clock, rest, torch.cat(weights, 1))
 
     def predict(self, x: Tensor, t: Time, names: Sequence[str]) -> dict[str, Tensor]:
         table = self.interpolant.table(t)
         centred = self._enter(x, self._mean(table["state"]))
         inputs, fits = self._frame(centred, t, names)
         clock = self.clock(t, x)
-        outputs = (self.run(inputs, clock) * (_hats(clock) @ self.trust)).chunk(len(self.heads), 1)
+        output = self.run(inputs, clock) * (_hats(clock) @ self.trust) + self._mixed(inputs, clock)
+        outputs = output.chunk(len(self.heads), 1)
         values = {}
         for name, (slope, spread) in zip(names, fits, strict=True):
             head = self.heads.index(name)
@@ -181,9 +223,8 @@ class Preconditioned(Predictor):
         return errors.view(rows, -1).mean(1)
 
     def _mean(self, row: Sequence[Time]) -> Tensor:
-        return self.means[0] * per_row(row[0], self.means) + self.means[1] * per_row(
-            row[1], self.means
-        )
+        first, last = (per_row(weight, self.means) for weight in row[:2])
+        return self.means[0] * first + self.means[1] * last
 
     def _enter(self, x: Tensor, mean: Tensor) -> Tensor:
         """Centred, flattened, scaled and turned to the axes, in float32."""

@@ -1,0 +1,60 @@
+"""100 Euler–Maruyama steps with one and the same drift network, against torchsde."""
+
+import torch
+import torchsde
+
+import driftbridge as db
+from benchmarks.common import fastest, heading, perceptron, row, seconds
+from driftbridge.metrics import energy_distance, energy_floor
+
+SIGMA, STEPS = 0.5, 100
+
+
+class Equation:
+    noise_type, sde_type = "diagonal", "ito"
+
+    def __init__(self, drift):
+        self.drift = drift
+
+    def f(self, t, x):
+        return self.drift(x, t)
+
+    def g_prod(self, t, x, increment):  # torchsde's fast path: no diffusion tensor is formed
+        return SIGMA * increment
+
+    def g(self, t, x):
+        return torch.full_like(x, SIGMA)
+
+
+def peer(drift, x, hint):
+    noise = torchsde.BrownianInterval(0.0, 1.0, x.shape, dt=hint, cache_size=None)
+    return torchsde.sdeint(Equation(drift), x, torch.tensor([0.0, 1.0]), noise, "euler", 1 / STEPS)[
+        -1
+    ]
+
+
+@torch.no_grad()
+def run(data):
+    heading("SDE sampling, 100 steps", "d", "Network", "Paths", "torchsde", "driftbridge", "Ratio")
+    torch.manual_seed(0)
+    for d, width in ((2, 64), (50, 128)):
+        network = perceptron(d + 1, width, width, width, d)
+
+        def drift(x, t, network=network):
+            return network(torch.cat([x, t.expand(len(x), 1)], 1)) - x
+
+        process = db.Process(db.Formula(db.Brownian(SIGMA), drift=drift))
+        for n in (256, 2000, 10_000, 50_000, 200_000):
+            x = torch.randn(n, d)
+            tried = [
+                fastest(lambda x=x, hint=hint: peer(drift, x, hint)) for hint in (1 / STEPS, None)
+            ]
+            theirs, slow = min(tried, key=lambda found: found[1])
+            ends, fast = fastest(
+                lambda x=x, process=process: process.transport(x, method="euler", steps=STEPS)
+            )
+            if energy_distance(ends[:2000], theirs[:2000]) > 3 * energy_floor(
+                ends[:2000], min(n, 2000)
+            ):
+                raise SystemExit(f"The laws differ at {n} paths.")
+            row(d, f"3 × {width}", f"{n:,}", seconds(slow), seconds(fast), f"{slow / fast:.1f}×")
