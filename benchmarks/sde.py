@@ -1,5 +1,7 @@
 """100 Euler–Maruyama steps with one and the same drift network, against torchsde."""
 
+from functools import partial
+
 import torch
 import torchsde
 
@@ -26,8 +28,13 @@ class Equation:
         return torch.full_like(x, SIGMA)
 
 
-def peer(drift, x, hint):
-    noise = torchsde.BrownianInterval(0.0, 1.0, x.shape, dt=hint, cache_size=None)
+def peer(drift, x, tuned):
+    """Told the step and given an unbounded cache, its noise is many times faster to draw."""
+    noise = (
+        torchsde.BrownianInterval(0.0, 1.0, x.shape, dt=1 / STEPS, cache_size=None)
+        if tuned
+        else None
+    )
     return torchsde.sdeint(Equation(drift), x, torch.tensor([0.0, 1.0]), noise, "euler", 1 / STEPS)[
         -1
     ]
@@ -35,7 +42,17 @@ def peer(drift, x, hint):
 
 @torch.no_grad()
 def run(data):
-    heading("SDE sampling, 100 steps", "d", "Network", "Paths", "torchsde", "driftbridge", "Ratio")
+    heading(
+        "SDE sampling, 100 steps",
+        "d",
+        "Network",
+        "Paths",
+        "torchsde, defaults",
+        "torchsde, tuned",
+        "driftbridge",
+        "Ratio to defaults",
+        "Ratio to tuned",
+    )
     torch.manual_seed(0)
     for d, width in ((2, 64), (50, 128)):
         network = perceptron(d + 1, width, width, width, d)
@@ -44,17 +61,17 @@ def run(data):
             return network(torch.cat([x, t.expand(len(x), 1)], 1)) - x
 
         process = db.Process(db.Formula(db.Brownian(SIGMA), drift=drift))
-        for n in (256, 2000, 10_000, 50_000, 200_000):
+        for n in (256, 10_000, 200_000):
             x = torch.randn(n, d)
-            tried = [
-                fastest(lambda x=x, hint=hint: peer(drift, x, hint)) for hint in (1 / STEPS, None)
-            ]
-            theirs, slow = min(tried, key=lambda found: found[1])
-            ends, fast = fastest(
-                lambda x=x, process=process: process.transport(x, method="euler", steps=STEPS)
+            (theirs, plain), (_, tuned) = (
+                fastest(partial(peer, drift, x, on)) for on in (False, True)
             )
-            if energy_distance(ends[:2000], theirs[:2000]) > 3 * energy_floor(
-                ends[:2000], min(n, 2000)
-            ):
+            ends, ours = fastest(partial(process.transport, x, method="euler", steps=STEPS))
+            floor = energy_floor(ends[:2000], min(n, 2000))
+            if energy_distance(ends[:2000], theirs[:2000]) > 3 * floor:
                 raise SystemExit(f"The laws differ at {n} paths.")
-            row(d, f"3 × {width}", f"{n:,}", seconds(slow), seconds(fast), f"{slow / fast:.1f}×")
+            times, ratios = (
+                map(seconds, (plain, tuned, ours)),
+                (f"{t / ours:.1f}×" for t in (plain, tuned)),
+            )
+            row(d, f"3 × {width}", f"{n:,}", *times, *ratios)

@@ -30,7 +30,7 @@ from benchmarks.common import (
 )
 
 TOL = 1e-3
-PATIENCE = 30
+PATIENCE = 20
 """Seconds after which a peer's setting is given up, or the peer's best time so far if less."""
 
 

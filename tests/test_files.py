@@ -177,6 +177,7 @@ def swap(row, column, cell):
         ("day,a\n01/02/2024,1.5\n01/03/2024,2.5\n", "day or month first"),
         ("day\ta\n1\t1,234\n2\t12,500\n", "decimals or thousands"),
         ("day,a\n1,x\n2,y\n", r"no columns of measurements; it has 'a' \(text\)"),
+        ("id,day,a\np,1,0.5\nq,2,1.5\nTotal,3,2.0\n", "row 4, is a summary"),
         (HEADER, "no rows of data"),
         ("\n", "is empty"),
     ],

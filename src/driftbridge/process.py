@@ -145,7 +145,8 @@ class Process:
         result[0] = x
         place = {t: index for index, t in enumerate(times)}
         # A network's activations for this many rows stay in a CPU's cache.
-        size = max(32, min(4096, 2**18 // x[0].numel())) * (1 if x.is_cpu else 32)
+        most = max(32, min(12_000, 2**19 // x[0].numel())) * (1 if x.is_cpu else 32)
+        size = math.ceil(len(x) / math.ceil(len(x) / most))
         with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
             for first in range(0, len(x), size):
                 state = x[first : first + size]

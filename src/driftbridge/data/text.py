@@ -21,6 +21,7 @@ SAMPLED_LINES = 200
 
 _NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _MISSING = re.compile(r"|[-+]?(nan|inf|infinity)|#?n/?a|null|none", re.IGNORECASE)
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average|median):?", re.IGNORECASE)
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
@@ -83,6 +84,12 @@ def read_text(path: Path) -> Text:
         raise InputError(f"{path}, row {layout.start + 1}, has more than {layout.width} cells.")
     frame.index += layout.start + 1
     frame = _tidy(frame)
+    for _, column in frame.items():
+        last = column.iat[-1] if len(column) > 1 else None
+        if isinstance(last, str) and _SUMMARY.fullmatch(last) and (column == last).sum() == 1:
+            raise InputError(
+                f"{path}, row {frame.index[-1]}, is a summary ({last!r}), not a sample. Remove it."
+            )
     if layout.header is not None:
         frame.columns = [_unguard(layout.header[j]) for j in frame.columns]
     empty = frame.isna().all().to_numpy() & [

@@ -5,17 +5,9 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from driftbridge import checks
-from driftbridge.numerics.linalg import linear
 
 WAVES = 8
 STEEP = 3.0
-
-
-class Linear(nn.Linear):
-    """`torch.nn.Linear`, with the faster product when no gradient is needed."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
 
 
 class MLP(nn.Module):
@@ -36,10 +28,10 @@ class MLP(nn.Module):
         self.width = checks.count(width, "width", most=2**15)
         self.depth = checks.count(depth, "depth", most=256)
         outputs = heads * features
-        self.first, self.last = Linear(features + WAVES, width), Linear(width, outputs)
-        self.inner = nn.ModuleList(Linear(width, width) for _ in range(depth))
-        self.outer = nn.ModuleList(Linear(width, width) for _ in range(depth))
-        self.gates = Linear(WAVES, width + 2 * outputs, bias=False)
+        self.first, self.last = nn.Linear(features + WAVES, width), nn.Linear(width, outputs)
+        self.inner = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+        self.outer = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+        self.gates = nn.Linear(WAVES, width + 2 * outputs, bias=False)
         for weight in (*self.last.parameters(), self.gates.weight):
             nn.init.zeros_(weight)
         self.first.weight.data[:, :features] *= 2  # enough to reach the activation's bend

@@ -29,9 +29,8 @@ def solve_exact(clouds: Clouds) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
     n, m = len(clouds.x), len(clouds.y)
     generator = as_generator(0)  # it only chooses what to try first
     if n * m <= ALL_PAIRS or min(n, m) <= 2 * DRAWS:
-        pairs = torch.arange(n * m)
-    else:
-        pairs = torch.cat([_likely_pairs(clouds, generator), _monotone_pairs(clouds)]).unique()
+        return *_simplex(clouds, None)[:4], 1
+    pairs = torch.cat([_likely_pairs(clouds, generator), _monotone_pairs(clouds)]).unique()
     for rounds in range(1, 1000):
         rows, columns, mass, h, peaks = _simplex(clouds, pairs)
         found = _violations(clouds, h, peaks, generator)
@@ -71,20 +70,25 @@ def _monotone_pairs(clouds: Clouds) -> Tensor:
     return torch.cat([left[rows] * len(b) + right[columns], left[after] * len(b) + right[columns]])
 
 
-def _simplex(clouds: Clouds, pairs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The best plan on the given pairs, with its duals h and peaks: x·y + h ≤ peak on them."""
+def _simplex(clouds: Clouds, pairs: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The best plan on some pairs or all, with its duals h and peaks: x·y + h ≤ peak on them."""
     import ot
     from scipy.sparse import coo_matrix
 
     x, y, (n, m) = clouds.x, clouds.y, (len(clouds.x), len(clouds.y))
-    rows, columns = pairs // m, pairs % m
-    parts = zip(rows.split(2**15), columns.split(2**15), strict=True)
-    cost = torch.cat([(x[i] - y[j]).square().sum(1) / 2 for i, j in parts])
-    # The offset keeps a pair of zero cost from being read as an absent one.
-    matrix = coo_matrix(((cost + 1).numpy(), (rows.numpy(), columns.numpy())), shape=(n, m))
+    # The costs are offset by 1, so that a pair of zero cost is not read as an absent one.
+    if pairs is None:
+        matrix = torch.cdist(x, y).square_().div_(2).add_(1).numpy()
+    else:
+        rows, columns = pairs // m, pairs % m
+        cost, size = x.new_empty(len(pairs)), max(1, 2**18 // x.shape[1])
+        for i, j, out in zip(rows.split(size), columns.split(size), cost.split(size), strict=True):
+            out.copy_((x[i] - y[j]).square().sum(1) / 2 + 1)
+        matrix = coo_matrix((cost.numpy(), (rows.numpy(), columns.numpy())), shape=(n, m))
     plan, log = ot.emd(clouds.a.numpy(), clouds.b.numpy(), matrix, numItermax=10**9, log=True)
     if log["warning"]:
         raise NumericalError(f"Exact transport failed ({log['warning']}). Use a sigma above 0.")
+    plan = coo_matrix(plan)
     h = torch.from_numpy(log["v"]) - y.square().sum(1) / 2
     peaks = x.square().sum(1) / 2 + 1 - torch.from_numpy(log["u"])
     rows, columns, mass = (torch.from_numpy(part) for part in (plan.row, plan.col, plan.data))

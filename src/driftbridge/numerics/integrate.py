@@ -16,6 +16,7 @@ from torch import Generator, Tensor
 
 from driftbridge import checks
 from driftbridge.errors import InputError, NumericalError
+from driftbridge.numerics.cpu import fast_layers
 from driftbridge.numerics.random import Seed, as_generator, normal_like
 from driftbridge.numerics.tensors import Time, as_points, as_times, combine
 
@@ -172,8 +173,9 @@ def march(
     """The loop behind `integrate`: step through `grid` and `times`, and record at `times`."""
     stops = _merge(times, grid)
     walk = _Walk(system, x, times[0], METHODS[method], checks.number(tol, "tol", above=0))
-    wanted, states, integrals, sums = set(times), [x], [], []
-    for stop in stops[1:]:
+    wanted, states, integrals = set(times), [x], []
+    sums = x.new_empty(len(stops) - 1)  # read after the loop, so that a GPU is not kept waiting
+    for index, stop in enumerate(stops[1:]):
         if pin is not None and stop == stops[-1]:
             walk.jump(stop, pin(walk.x, walk.t))
         elif method == "adaptive":
@@ -184,11 +186,11 @@ def march(
                 level = noise(walk.t if method == "euler" else (walk.t + stop) / 2)
                 kick = normal_like(x, generator).mul_(level * math.sqrt(abs(stop - walk.t)))
             walk.accept(stop, *walk.attempt(stop, kick))
-        sums.append(walk.x.detach().sum())  # read after the loop: a GPU is not kept waiting
+        sums[index] = walk.x.detach().sum()
         if stop in wanted:
             states.append(walk.x)
             integrals.append(walk.integral)
-    if sums and len(bad := (~torch.stack(sums).isfinite()).nonzero()):
+    if len(bad := (~sums.isfinite()).nonzero()):
         raise NumericalError(
             f"The state became infinite or NaN between t = {stops[int(bad[0])]:g} and "
             f"t = {stops[int(bad[0]) + 1]:g}. Check the drift there; if it is finite but stiff, "
@@ -223,7 +225,8 @@ class _Walk:
 
     def evaluate(self, x: Tensor, t: float) -> tuple[Tensor, ...]:
         self.calls += 1
-        return self.system(x, t)
+        with fast_layers(x):
+            return self.system(x, t)
 
     def attempt(
         self, stop: float, kick: Tensor | None = None

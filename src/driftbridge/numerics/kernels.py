@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from driftbridge.numerics.linalg import linear
+from driftbridge.numerics.cpu import keep_heap, linear
 from driftbridge.numerics.random import pick, strata
 
 MEMORY = 640 * 2**20
@@ -43,6 +43,7 @@ class Clouds:
         self.x, self.y, self.a, self.b, self.unit = x, y, a, b, unit
         size = BLOCK * (1 if x.device.type == "cpu" else 32)
         self.block = min(len(x), max(2, size // len(y) // 2 * 2))
+        keep_heap()
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
 
     @classmethod
@@ -92,7 +93,6 @@ class Clouds:
 @dataclass
 class _Block:
     rows: slice
-    peak: Tensor  # each row's largest logit, in bits
     matrix: Any  # exp2(logit − peak): a tensor, or a SciPy sparse array
 
 
@@ -106,7 +106,7 @@ class Kernel:
         self.window: float | None = None  # a sparse block keeps the logits this near its peak
         self.kept: list[_Block] = []
         self.rounding = 0.0  # how far arithmetic may move the marginal error
-        self.passes = 0
+        self.passes, self.peaks = 0, torch.empty_like(clouds.a)
         self.fresh = False  # whether the last pass was at the anchor
 
     def apply(self, h: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,13 +124,14 @@ class Kernel:
         a = self.clouds.a
         scaling = (shift - high).exp()
         v = scaling if self.window else scaling.to(self.dtype)
-        columns, sums, peaks = torch.zeros_like(h), [], []
+        # Results go into arrays made beforehand: small ones kept between large ones would
+        # fragment the heap until it was as large as the whole kernel.
+        columns, sums = torch.zeros_like(h), torch.empty_like(a)
         for block in self.blocks():
             total = _times(block.matrix, v)
             columns += _times(block.matrix, (a[block.rows] / total).to(v.dtype), transposed=True)
-            sums.append(total)
-            peaks.append(block.peak)
-        rows = torch.cat(sums).double().log() + torch.cat(peaks).double() / BITS + high
+            sums[block.rows] = total
+        rows = sums.log() + self.peaks / BITS + self.centre + high
         columns *= scaling
         # A column that the floor or the truncation hides needs its true sum to be moved far enough.
         starved = (columns < 1e-7 * self.clouds.b).nonzero()[:, 0] if self.fresh else None
@@ -157,10 +158,9 @@ class Kernel:
         shares = ((levels - (a.cumsum(0) - a)[rows]) / a[rows]).clamp_(1e-9, 1 - 1e-9)
         edges = torch.tensor([block.stop for block in self.clouds.blocks()], device=a.device)
         cuts = torch.searchsorted(rows, edges[:-1]).tolist()
-        columns = []
-        for block, row, share in zip(
-            self.blocks(), rows.tensor_split(cuts), shares.tensor_split(cuts), strict=True
-        ):
+        columns = torch.empty_like(rows)
+        parts = (whole.tensor_split(cuts) for whole in (rows, shares, columns))
+        for block, row, share, out in zip(self.blocks(), *parts, strict=True):
             # One search over the block's rows laid end to end serves any count of draws per row.
             below = self.clouds.buffer("below", len(block.matrix), torch.float64)
             below.copy_(block.matrix).cumsum_(1)
@@ -168,8 +168,8 @@ class Kernel:
                 torch.arange(len(below), device=a.device)[:, None]
             )
             local = row - block.rows.start
-            columns.append(torch.searchsorted(below.view(-1), local + share) - local * m)
-        return rows, torch.cat(columns)
+            out.copy_(torch.searchsorted(below.view(-1), local + share) - local * m)
+        return rows, columns
 
     @property
     def radius(self) -> float:
@@ -232,47 +232,47 @@ class Kernel:
                 self.kept.append(block)
             yield block
 
-    def _logits(self, rows: slice) -> tuple[Tensor, Tensor]:
+    def _logits(self, rows: slice) -> Tensor:
+        """A block's logits in bits, each row less its largest."""
         left = self.left[rows]
         if left.dtype == torch.float32 and left.shape[1] > 16:
             logits = linear(left, self.right)
         else:  # so little arithmetic that allocating would cost more
             scratch = self.clouds.buffer("logits", len(left), left.dtype)
             logits = torch.mm(left, self.right.T, out=scratch)
-        return logits, logits.amax(1, keepdim=True)
+        peak = logits.amax(1, keepdim=True)
+        self.peaks[rows] = peak[:, 0]
+        return logits.sub_(peak)
 
     def _dense(self, rows: slice, home: Tensor | None) -> _Block:
-        logits, peak = self._logits(rows)
-        logits.sub_(peak)
+        logits = self._logits(rows)
         if logits.dtype != self.dtype:
             logits = self.clouds.buffer("logits", len(logits), self.dtype).copy_(logits)
         # Denormal numbers are many times slower, so tiny entries stop at a floor.
         logits.clamp_(min=-80 if self.dtype == torch.float32 else -600)
         matrix = torch.exp2(logits, out=logits if home is None else home)
-        return _Block(rows, peak[:, 0].double() + self.centre * BITS, matrix)
+        return _Block(rows, matrix)
 
     def _sparse(self, rows: slice, window: float) -> _Block:
         from scipy.sparse import csr_array
 
-        logits, peak = self._logits(rows)
-        values = logits.sub_(peak).numpy()
+        values = self._logits(rows).numpy()
         where = np.flatnonzero(values >= -window * BITS)
         n, m = values.shape
         starts = np.searchsorted(where, np.arange(n + 1) * m).astype(np.int32)
         entries = np.exp2(values.ravel()[where].astype(np.float64))
         matrix = csr_array((entries, (where % m).astype(np.int32), starts), shape=(n, m))
-        return _Block(rows, peak[:, 0].double() + self.centre * BITS, matrix)
+        return _Block(rows, matrix)
 
 
 def soft_maximum(x: Tensor, y: Tensor, h: Tensor) -> Tensor:
     """log Σ_j exp(x_i·y_j + h_j) for each row of x, in bounded memory."""
-    parts = []
-    for rows in x.split(max(1, BLOCK // 4 // len(y))):
+    result, size = x.new_empty(len(x)), max(1, BLOCK // 4 // len(y))
+    for rows, out in zip(x.split(size), result.split(size), strict=True):
         logits = torch.addmm(h, rows, y.T, beta=BITS, alpha=BITS)
         peak = logits.amax(1, keepdim=True)
-        total = logits.sub_(peak).clamp_(min=-100).exp2_().sum(1)
-        parts.append(total.log() + peak[:, 0] / BITS)
-    return torch.cat(parts)
+        out.copy_(logits.sub_(peak).clamp_(min=-100).exp2_().sum(1).log() + peak[:, 0] / BITS)
+    return result
 
 
 def _times(matrix: Any, vector: Tensor, *, transposed: bool = False) -> Tensor:

@@ -1,23 +1,9 @@
-"""Matrix products, moments and functions of symmetric matrices."""
+"""Moments and functions of symmetric matrices."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-
-_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias.
-
-    Without gradients, large float32 products go to oneDNN, by the operator that torch.compile
-    uses. On AMD processors that is twice as fast as torch's default BLAS.
-    """
-    large = x.numel() * len(weight) >= 2**20
-    if _ONEDNN and large and x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(x, weight, bias)
 
 
 def covariance(x: Tensor, y: Tensor | None = None) -> Tensor:

@@ -77,7 +77,9 @@ class Plan:
         centre = self.b @ self.y
         x, y = self.x - centre, self.y - centre
         values = torch.cat([y, y.square().sum(1, keepdim=True), torch.ones_like(y[:, :1])], 1)
-        sums = torch.cat([block.matrix.double() @ values for block in self._kernel().blocks()])
+        sums = x.new_empty(len(x), values.shape[1])
+        for block in self._kernel().blocks():
+            torch.mm(block.matrix.double(), values, out=sums[block.rows])
         means = sums / sums[:, -1:]
         return float(self.a @ ((x * (x - 2 * means[:, :-2])).sum(1) + means[:, -2])) / 2
 

@@ -10,6 +10,7 @@ from torch.optim.adam import adam
 
 from driftbridge import checks
 from driftbridge.errors import InputError, NumericalError
+from driftbridge.numerics.cpu import keep_heap
 from driftbridge.numerics.progress import progress
 
 MOST_STEPS = 100_000_000
@@ -68,8 +69,9 @@ def train(
     weights = [weight for weight in module.parameters() if weight.requires_grad]
     if not weights:
         raise InputError("The module has no parameters to train.")
+    keep_heap()
     optimiser, keeper = _Adam(weights), _Keeper(module, weights, held_out)
-    every, recent = math.ceil(steps / CHECKS), []
+    every, total = math.ceil(steps / CHECKS), torch.zeros(())
     with progress(description, steps) as advance, torch.enable_grad():
         module.train()
         for step in range(1, steps + 1):
@@ -77,10 +79,10 @@ def train(
             share = (step - 0.5) / steps
             optimiser.step(value, learning_rate * min(share / WARM_UP, (1 - share) / (1 - WARM_UP)))
             keeper.average(step)
-            recent.append(value.detach())
+            total = total + value.detach()
             advance()
             if step % every == 0 or step == steps:
-                mean, recent = float(torch.stack(recent).mean()), []
+                mean, total = float(total) / (step % every or every), torch.zeros(())
                 if not math.isfinite(mean):
                     raise NumericalError(
                         f"The loss became {mean} by step {step}. Check the network and the data "

@@ -48,14 +48,17 @@ class CloudField(Solved):
                 self.predict(row[None], at, names) for row, at in zip(x, t.tolist(), strict=True)
             ]
             return {end: torch.cat([row[end] for row in each]) for end in names}
-        return {
-            end: torch.cat([p @ self.points[end] for p in self._posterior(x, t, end)]).view(x.shape)
-            for end in names
-        }
+        ends = {end: x.new_empty(x.shape, dtype=torch.float64) for end in names}
+        for end, means in ends.items():
+            for rows, chances in self._posterior(x, t, end):
+                means.flatten(1)[rows] = chances @ self.points[end]
+        return ends
 
     def draw_end(self, x: Tensor, t: float, end: str, generator: torch.Generator) -> Tensor:
-        chosen = [pick(p, uniform(len(p), generator)[:, None]) for p in self._posterior(x, t, end)]
-        return self.points[end][torch.cat(chosen)[:, 0]].view(x.shape).to(x.dtype)
+        levels, draws = uniform(len(x), generator)[:, None], x.new_empty(x.shape)
+        for rows, chances in self._posterior(x, t, end):
+            draws.flatten(1)[rows] = self.points[end][pick(chances, levels[rows])[:, 0]].to(x.dtype)
+        return draws
 
     def defined(self, head: str, t: Time) -> bool:
         # At an end the state is on a point, and nothing can be said of one that is not.
@@ -65,7 +68,7 @@ class CloudField(Solved):
             head == "state" or not self.reference.sigma or not bool(torch.as_tensor(at_end).any())
         )
 
-    def _posterior(self, x: Tensor, t: float, end: str) -> Iterator[Tensor]:
+    def _posterior(self, x: Tensor, t: float, end: str) -> Iterator[tuple[slice, Tensor]]:
         """The probability of each point being that end, for a block of rows at a time."""
         (start, stop), points = self.times, self.points[end]
         if not self.reference.sigma:
@@ -82,5 +85,6 @@ class CloudField(Solved):
         origin = centres.mean(0)
         centres = centres - origin
         offsets = self.weights[end] - centres.square().sum(1) / (2 * variance)
-        for rows in (x.flatten(1).double() - origin).split(max(1, BLOCK // 4 // len(centres))):
-            yield torch.addmm(offsets, rows, centres.T, alpha=1 / variance).softmax(1)
+        x, size = x.flatten(1).double() - origin, max(1, BLOCK // 4 // len(centres))
+        for rows in (slice(first, first + size) for first in range(0, len(x), size)):
+            yield rows, torch.addmm(offsets, x[rows], centres.T, alpha=1 / variance).softmax(1)

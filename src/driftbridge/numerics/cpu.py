@@ -1,0 +1,61 @@
+"""Two things that make plain PyTorch up to twice as fast on a CPU, and change only rounding."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+LARGE = 2**21
+"""Multiplications in a product from which oneDNN repays its set-up."""
+MANY = 1000
+"""Rows from which looking at every torch call repays its cost."""
+
+
+@cache
+def keep_heap() -> None:
+    """Stop glibc from handing a few megabytes back to the system after every layer.
+
+    Its threshold follows the largest block freed so far, up to 32 MB (see mallopt). So freeing
+    one such block, never touched, spares all later loops their page faults.
+    """
+    torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input @ weight.T + bias, as `torch.nn.functional.linear`.
+
+    Without gradients, large float32 products go to oneDNN, by the operator that torch.compile
+    uses. On AMD processors that is twice as fast as torch's default BLAS.
+    """
+    if (
+        _ONEDNN
+        and input.numel() * weight.shape[0] >= LARGE
+        and input.dtype == weight.dtype == torch.float32
+        and input.is_cpu
+        and weight.ndim == 2
+        and weight.layout == input.layout == torch.strided
+        and input.shape[-1] == weight.shape[1]
+        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        and not torch._C._are_functorch_transforms_active()
+    ):
+        return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(input, weight, bias)
+
+
+class _FastLinear(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return (linear if func is torch.nn.functional.linear else func)(*args, **kwargs or {})
+
+
+def fast_layers(x: Tensor) -> AbstractContextManager[Any]:
+    """A block within which every network's linear layers use `linear`, if x is worth it."""
+    keep_heap()
+    worth_it = _ONEDNN and len(x) >= MANY and x.is_cpu and not torch.is_grad_enabled()
+    return _FastLinear() if worth_it else nullcontext()
