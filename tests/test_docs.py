@@ -1,0 +1,22 @@
+"""The manual's Python runs, a page at a time."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    page.name: "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+}
+
+
+@pytest.mark.parametrize("page", [name for name, code in PAGES.items() if code])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.random.seed(0)
+    names = {}
+    exec(compile(PAGES[page], page, "exec"), names)
+    assert "db" in names
