@@ -9,8 +9,11 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-NAMES = ("sinkhorn", "memory", "exact", "flow", "transport", "sde", "bridge", "commands")
-PACKAGES = ("torch", "pot", "ott-jax", "jax", "torchsde", "torchcfm", "flow_matching")
+NAMES = (
+    "sinkhorn", "memory", "exact", "assignment", "flow", "transport", "sde", "bridge", "guidance",
+    "meanflow", "prediction", "likelihood", "mnist", "ddpm", "commands",
+)  # fmt: skip
+PACKAGES = ("torch", "pot", "ott-jax", "jax", "torchsde", "torchcfm", "flow_matching", "diffusers")
 
 
 def main():

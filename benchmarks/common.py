@@ -13,7 +13,7 @@ def timed(work):
     return work(), time.perf_counter() - start
 
 
-def fastest(work, budget=3.0, most=7):
+def fastest(work, budget=3.0, most=15):
     """The result and the least time of up to `most` runs, repeating while `budget` seconds last."""
     result, first = timed(work)
     times = [first]

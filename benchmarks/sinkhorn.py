@@ -30,8 +30,8 @@ from benchmarks.common import (
 )
 
 TOL = 1e-3
-PATIENCE = 20
-"""Seconds after which a peer's setting is given up, or the peer's best time so far if less."""
+PATIENCE = 12
+"""Seconds after which a peer's setting is given up; sooner, if another has already been faster."""
 
 
 def problems(data):
@@ -58,13 +58,11 @@ def pot_settings(x, y, cost, epsilon):
     arrays = {
         "float32": lambda z: z.astype("f4"),
         "float64": lambda z: z,
-        "torch float32": lambda z: torch.tensor(z).float(),
     }
     for kind, method in (
         ("float32", "sinkhorn"),
         ("float64", "sinkhorn"),
         ("float64", "sinkhorn_stabilized"),
-        ("torch float32", "sinkhorn_log"),
     ):
         given = [
             arrays[kind](z)
@@ -87,7 +85,6 @@ def ott_settings(x, y, cost, epsilon):
     for name, options in {
         "kernel, momentum": {"lse_mode": False, "momentum": Momentum(start=10)},
         "Anderson": {"anderson": AndersonAcceleration(memory=5)},
-        "momentum": {"momentum": Momentum(start=20)},
         "plain": {},
     }.items():
 
@@ -106,30 +103,45 @@ def ott_settings(x, y, cost, epsilon):
         yield name, prepare, lambda duals: from_duals(*duals, 2 * cost, 2 * epsilon)
 
 
-def best_of(settings):
-    """The least time in which any setting reaches the tolerance, and that setting's name."""
-    best, name = math.inf, f"not in {PATIENCE} s"
+def best_of(settings, limit):
+    """The least time under `limit` in which any setting reaches the tolerance, and its name."""
+    best, name = math.inf, f"not in {limit:.2g} s"
     for label, prepare, to_plan in settings:
 
-        def attempt(limit, prepare=prepare, to_plan=to_plan):
-            result, took = timed(prepare(limit))
+        def attempt(count, prepare=prepare, to_plan=to_plan):
+            result, took = timed(prepare(count))
             return marginal_error(to_plan(result)), took
 
-        # Grow the iteration limit until it is enough, then bisect to within a tenth.
-        low, high, last = 0, 5, None
+        # Grow the iteration count until it is enough, then close in on the least that is.
+        allowed, low, high, before = min(best, limit), 0, 6, math.inf
         while True:
             error, took = attempt(high)
-            stuck = not math.isfinite(error) or error == last
-            if error <= TOL or stuck or took > min(best, PATIENCE):
+            if error <= TOL or not math.isfinite(error) or error == before or took > 0.8 * allowed:
                 break
-            low, last = high, error
-            high = math.ceil(high * min(4, max(1.2, 1.1 * min(best, PATIENCE) / took)))
+            low, before = high, error
+            high = math.ceil(high * min(6, max(1.3, allowed / took)))
         if not error <= TOL:
             continue
-        while high - low > max(1, high // 10):
-            middle = (low + high) // 2
-            low, high = (low, middle) if attempt(middle)[0] <= TOL else (middle, high)
-        if (took := fastest(prepare(high))[1]) < best:
+        for _ in range(3):
+            middle = max(1, (low + high) // 2)
+            # The error falls about geometrically, which places the guess far better than halving.
+            if 0 < low < high - 1 and error > 0 and before > TOL:
+                middle = min(
+                    high - 1,
+                    math.ceil(
+                        low + (high - low) * math.log(before / TOL) / math.log(before / error)
+                    ),
+                )
+            found, short = attempt(middle)
+            if found <= TOL:
+                settled, high, error, took = middle > 0.95 * high, middle, found, short
+            else:
+                settled, low, before = middle > 0.95 * high, middle, found
+            if settled:
+                break
+        if took < 1:
+            took = fastest(prepare(high), budget=1)[1]
+        if took < best:
             best, name = took, label
     return best, name
 
@@ -156,9 +168,8 @@ def run(data):
         error = marginal_error(from_duals(plan.f, plan.g, cost, epsilon) / cost.size)
         if not error <= TOL:
             raise SystemExit(f"{name}: driftbridge's error is {error}")
-        peers = [
-            best_of(settings(x, y, cost, epsilon)) for settings in (pot_settings, ott_settings)
-        ]
+        peers = [best_of(pot_settings(x, y, cost, epsilon), PATIENCE)]
+        peers.append(best_of(ott_settings(x, y, cost, epsilon), min(PATIENCE, 1.5 * peers[0][0])))
         peer = min(took for took, _ in peers)
         ratios.append(min(peer, PATIENCE) / ours)
         row(

@@ -34,3 +34,12 @@ def relative(found, truth):
 def two_modes(n, spread=0.2):
     """Equal modes at −1 and +1, as a column."""
     return (torch.arange(n) % 2 * 2.0 - 1 + spread * torch.randn(n))[:, None]
+
+
+MIXTURE = db.Mixture(
+    [
+        db.Normal(tensor([-2, 0]), tensor([[0.5, 0.2], [0.2, 0.3]])),
+        db.Normal(tensor([1.5, 1]), tensor([[0.4, -0.1], [-0.1, 0.8]])),
+    ],
+    weights=[0.3, 0.7],
+)

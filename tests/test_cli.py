@@ -69,6 +69,22 @@ def test_the_commands_agree_with_the_library(folder, capsys):
     assert (folder / "run/paths.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_conditional_flow_is_sampled_in_batches_and_scored(monkeypatch, capsys):
+    monkeypatch.setattr("driftbridge.cli.commands.BATCH_VALUES", 60)
+    assert command("fit cells.csv --label day --guided 3 --steps 150 -o flow") == 0
+    for name in ("late.csv", "late.npy", "late.npz"):
+        assert command(f"sample flow --given 3 -n 100 --seed 0 -o {name}") == 0
+    rows = pd.read_csv("late.csv")
+    assert rows["maturity"].mean() == pytest.approx(1.8, abs=0.15)
+    assert rows["maturity"].is_unique
+    assert np.allclose(np.load("late.npy"), rows.iloc[:, :2])
+    assert np.array_equal(np.load("late.npy"), np.load("late.npz")["x"])
+    assert command("score flow late.csv -o scores.csv") == 0
+    scores = pd.read_csv("scores.csv")["log_prob"]
+    assert np.allclose(scores, db.load("flow").log_prob(rows))
+    assert f"{scores.mean():.4f} ±" in capsys.readouterr().out
+
+
 def test_two_tables_without_headers(folder):
     x = np.random.default_rng(0).normal(size=(100, 2))
     np.savetxt("before.txt", x)
@@ -85,6 +101,8 @@ def test_two_tables_without_headers(folder):
         ("fit cells.csv --time hour -o run", "no column 'hour'"),
         ("fit cells.csv --columns maturity,cell -o run", "column 'cell' is 'd0-0-0'"),
         ("fit cells.csv -o cells.csv", "is a file, where a folder is needed"),
+        ("sample run --given a -o kept.csv", "fitted without labels"),
+        ("score run cells.csv -o kept.csv", "needs a flow"),
         ("sample nowhere -o kept.csv", "not a saved run"),
         ("sample run --at 4 -o kept.csv", "outside the span 0 to 3"),
         ("sample run --at soon -o kept.csv", "'soon', which is not a time"),
@@ -104,7 +122,7 @@ def test_a_failure_is_one_sentence_and_changes_nothing(folder, line, message):
 
 @pytest.mark.filterwarnings("default::driftbridge.errors.DriftbridgeWarning")
 def test_the_demo_prints_commands_that_run(folder, capsys, monkeypatch):
-    monkeypatch.setattr("driftbridge.solvers.learned.budget", lambda rows: 20)
+    monkeypatch.setattr("driftbridge.solvers.matching.budget", lambda rows: 20)
     assert command("demo -o 'my demo'") == 0
     said = capsys.readouterr().out
     assert "simulated" in said

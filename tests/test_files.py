@@ -113,6 +113,15 @@ def test_arrays_in_files(tmp_path):
         ("0.5\n1.5\n", [[0.5], [1.5]]),
         ("a,b\n1.5,2\n", [[1.5, 2]]),
         ("p,0.5,1\nq,2.5,3\n", [[0.5, 1], [2.5, 3]]),
+        ("cell,type,x,day\nc1,T,0.5,Day 3\nc2,B,1.5,Day 4\n", [[0.5], [1.5]]),
+        ("id;group;value\na;b;1,5\nc;d;2,5\n", [[1.5], [2.5]]),
+        ("# my data\n0.5,1.5\n2.5,3.5\n", [[0.5, 1.5], [2.5, 3.5]]),
+        ("id,400.5,401.0\np,0.5,1\nq,2.5,3\n", [[0.5, 1], [2.5, 3]]),
+        ("2018,2019\n" + "1,5\n2,7\n" * 4, [[1, 5], [2, 7]] * 4),
+        (
+            "x,copy_number,SampleNo\n" + "".join(f"0.5,2,{7 * k}\n" for k in range(6)),
+            [[0.5, 2]] * 6,
+        ),
         ("index,x\n1.33,2\n1.5,3\n", [[1.33, 2], [1.5, 3]]),
     ],
 )
@@ -127,6 +136,7 @@ def test_small_tables_lose_no_row_and_gain_none(text, rows, tmp_path):
         (["Day 3", "day 10", "D2"], [3, 10, 2]),
         (["E7.5", "E10", "E8"], [7.5, 10, 8]),
         (["12h", "2d", "0"], [12, 48, 0]),
+        ([".5", "1.", "t.2"], [0.5, 1, 2]),
         (["day-3", "day-10"], [3, 10]),
         (["day_-1", "day_2"], [-1, 2]),
         (["2024-03-01", "2024-02-28", "2024-02-28 12:00"], [2, 0, 0.5]),
@@ -149,6 +159,35 @@ def test_a_model_takes_times_as_they_were_written():
     assert model.sample(3, at="2024-05-06", seed=0).equals(model.sample(3, at=4, seed=0))
     late = dates[TABLE["day"] == 10]
     assert model.transport(late, stop=0, seed=0).equals(model.transport(late, 8, 0, seed=0))
+
+
+def test_a_dash_keeps_the_meaning_that_it_had_in_the_fit():
+    for labels, time in ((["day-1", "day2"], -1), (["day-1", "day-2"], 1)):
+        assert read_times(pd.Series(labels), str)[1].read("day-1", "at") == time
+
+
+def test_a_very_wide_table(tmp_path):
+    values = RANDOM.normal(size=(3, 8000))
+    pd.DataFrame(values).add_prefix("gene").to_csv(tmp_path / "wide.csv", index=False)
+    table = read(tmp_path / "wide.csv")
+    assert np.allclose(table.numbers(table.features()[0]), values)
+
+
+def test_long_ids_survive_empty_rows(tmp_path):
+    ids = ["123456789012345678", "123456789012345679"]
+    assert (
+        read(save(tmp_path, "key,x\n{},0.5\n\n{},1.5\n".format(*ids))).frame["key"].tolist() == ids
+    )
+
+
+def test_new_rows_are_read_as_the_fitted_ones_were(tmp_path):
+    np.savez(tmp_path / "cells.npz", pcs=TABLE[["a", "b"]], day=TABLE["day"])
+    by_name = db.fit(TABLE, time=TABLE["day"].to_numpy(), method="gaussian", sigma=0)
+    expected = by_name.transport(TABLE)[["a", "b"]]
+    in_file = db.fit(tmp_path / "cells.npz", time="day", method="gaussian", sigma=0)
+    assert np.allclose(in_file.transport(tmp_path / "cells.npz"), expected)
+    by_place = db.fit(TABLE.to_numpy(), time=0, columns=[2, 1], method="gaussian", sigma=0)
+    assert np.allclose(by_place.transport(TABLE.to_numpy())[:, 1:], expected)
 
 
 def swap(row, column, cell):

@@ -4,7 +4,7 @@ from helpers import cross, relative, two_modes
 from torch import nn
 
 import driftbridge as db
-from driftbridge.losses import examples
+from driftbridge.examples import Recipe, examples
 
 
 def in_the_gap(x):
@@ -60,7 +60,8 @@ def test_shared_targets_are_unbiased_and_quieter(sigma):
     field = db.Predictor(Own(), db.Pinned(db.Brownian(sigma)), "target")
     pairs = db.Pairs.from_noise(3 * two_modes(100_000), db.Normal([1.0], 4.0))
     plain, shared = (
-        examples(field, pairs, torch.Generator().manual_seed(0), share) for share in (False, True)
+        examples(field, pairs, Recipe(), torch.Generator().manual_seed(0), share)
+        for share in (False, True)
     )
     x, t = plain.inputs[:, 0], plain.clock.float()
     probes = torch.stack([torch.ones_like(x), x.tanh(), x.tanh() * t, (x * t).sin()])
@@ -129,7 +130,7 @@ def test_weights_shape_the_learned_target():
 
 
 def test_a_large_cloud_is_subsampled_and_says_so(monkeypatch):
-    monkeypatch.setattr("driftbridge.solvers.learned.MOST_PLANNED", 300)
+    monkeypatch.setattr("driftbridge.solvers.bridges.MOST_PLANNED", 300)
     model = db.fit(torch.randn(900, 1), torch.randn(200, 1), steps=5)
     assert "a subsample of 300 × 200" in str(model.report)
 

@@ -187,6 +187,22 @@ def test_bad_fits_are_refused_with_the_cause(arguments, options, message):
         db.fit(*arguments, **options)
 
 
+def test_lost_pairs_and_repeated_rows_are_flagged():
+    with pytest.warns(db.DriftbridgeWarning, match="paths cross"):
+        db.fit(CLOUD, -CLOUD, paired=True, steps=5)
+    model = db.fit(CLOUD, 2 * CLOUD, paired=True, sigma=0, steps=5)
+    with pytest.warns(db.DriftbridgeWarning, match="only 300 of these rows differ"):
+        model.sample(600)
+    with pytest.raises(db.InputError, match="Give their time as start"):
+        model.transport(CLOUD, stop=0)
+
+
+@pytest.mark.parametrize("short", [1e-4, 1e-6, 1e-8])
+def test_stopping_just_short_of_a_point_is_stable(short):
+    x = db.fit(CLOUD, POINT, sigma=1, steps=5).sample(2000, at=1 - short)
+    assert x.std(0) == pytest.approx([short**0.5] * 2, rel=0.15, abs=2e-4)
+
+
 def test_bad_requests_are_refused_with_the_cause(model):
     with pytest.raises(db.InputError, match="at = 9 is outside the span 2 to 7"):
         model.sample(5, at=9)

@@ -10,9 +10,13 @@ from .errors import MissingQuantityError as MissingQuantityError
 from .errors import NumericalError as NumericalError
 from .fields import Field as Field
 from .fields import Formula as Formula
+from .interop import from_diffusers as from_diffusers
 from .interpolants import Line as Line
+from .interpolants import Noising as Noising
 from .interpolants import Pinned as Pinned
 from .losses import matching_loss as matching_loss
+from .losses import meanflow_loss as meanflow_loss
+from .marginals import Mixture as Mixture
 from .marginals import Normal as Normal
 from .marginals import Points as Points
 from .model.fitting import fit as fit

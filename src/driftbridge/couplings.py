@@ -1,16 +1,18 @@
 """Couplings: supplies of (source, target) pairs to learn from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Generator, Tensor
 
 from driftbridge.errors import InputError
-from driftbridge.marginals import Normal, Points
+from driftbridge.marginals import Marginal, Normal, Points, as_marginal
+from driftbridge.numerics.assignment import assign
 from driftbridge.numerics.plans import Plan
 from driftbridge.numerics.random import Seed, permutation, resample
-from driftbridge.numerics.tensors import as_state, same_event
+from driftbridge.numerics.tensors import as_context, as_state, same_event
 
 DRAWS = 32
 """Pairs drawn from a plan for each point, up to `MOST_PAIRS` in all."""
@@ -20,42 +22,99 @@ MOST_PAIRS = 2**19
 class Pairs:
     """A batch in which row i of `x0` goes to row i of `x1`.
 
-    Attributes:
-        noise: The law of `x0`, if it is Gaussian and independent of `x1`.
+    Args:
+        context: What each pair is conditioned on: a class `(batch,)` or a vector `(batch, k)`.
+        noise: The law of `x0`, if it is Gaussian and independent of `x1` and of the context.
     """
 
-    def __init__(self, x0: Any, x1: Any, noise: Normal | None = None) -> None:
+    def __init__(self, x0: Any, x1: Any, context: Any = None, noise: Normal | None = None) -> None:
         x0, x1 = as_state(x0, "x0"), as_state(x1, "x1")
         same_event(x0, x1)
         if len(x0) != len(x1):
             raise InputError(f"Pairs need equal counts of rows, but have {len(x0)} and {len(x1)}.")
         dtype = torch.promote_types(x0.dtype, x1.dtype)
         self.x0, self.x1, self.noise = x0.to(dtype), x1.to(dtype), noise
+        self.context = None if context is None else as_contexts(context, len(x1)).to(x1.device)
 
     @classmethod
-    def from_noise(cls, x1: Any, noise: Normal | None = None, seed: Seed = None) -> "Pairs":
-        """Each row of `x1` with its own draw of `noise`, by default standard normal."""
+    def from_noise(
+        cls, x1: Any, source: Any = None, *, context: Any = None, seed: Seed = None
+    ) -> "Pairs":
+        """Each row of `x1` with its own draw of `source`: any distribution, by default N(0, I)."""
         x1 = as_state(x1, "x1")
-        noise = noise or Normal.standard(x1.shape[1:], x1.device)
-        return cls(noise.sample(len(x1), seed), x1, noise)
+        source = Normal.standard(x1.shape[1:], x1.device) if source is None else as_marginal(source)
+        x0 = source.sample(len(x1), seed).to(x1.device)
+        return cls(x0, x1, context, source if isinstance(source, Normal) else None)
+
+    def optimal(self, size: int | None = None) -> "Pairs":
+        """The same rows, paired again by exact transport within each run of `size` (all) rows.
+
+        Rows pair only with rows of an equal context. Otherwise the start of a path would betray
+        its class, and conditional samples would be wrong (Cheng and Schwing 2025).
+        """
+        n = len(self.x1)
+        groups = torch.arange(n, device=self.x1.device) // (size or n)
+        if self.context is not None:
+            groups += n * self.context.unique(dim=0, return_inverse=True)[1]
+        order, members = torch.arange(n, device=groups.device), groups.argsort()
+        for rows in members.split(groups.unique(return_counts=True)[1].tolist()):
+            if len(rows) > 1:
+                order[rows] = rows[assign(self.x1[rows], self.x0[rows])]
+        return Pairs(self.x0[order], self.x1, self.context)
+
+
+def as_contexts(value: Any, rows: int) -> Tensor:
+    """One context for each row."""
+    context = as_context(value)
+    if context.shape[:1] != (rows,):
+        raise InputError(f"context must have {rows:,} rows, but has shape {tuple(context.shape)}.")
+    return context[:, None] if context.ndim == 1 and context.is_floating_point() else context
+
+
+@runtime_checkable
+class Rows(Protocol):
+    """Data that need not be in memory: indexed by a tensor, it gives those rows."""
+
+    @property
+    def shape(self) -> Sequence[int]:
+        """`(rows, *event)`."""
+        ...
+
+    def __getitem__(self, index: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Coupling:
-    """Pairs (source[rows[k]], target[columns[k]]), or independent noise in place of the source."""
+    """Pairs (source[rows[k]], target[columns[k]]), or fresh draws in place of the source's rows.
 
-    source: Tensor | Normal
-    target: Tensor
+    Attributes:
+        context: One for each row of the target.
+        minibatch: If set, each run of this many drawn pairs is paired again by exact transport.
+    """
+
+    source: Tensor | Marginal
+    target: Rows
     rows: Tensor
     columns: Tensor
+    context: Tensor | None = None
+    minibatch: int | None = None
 
     @classmethod
-    def of_rows(cls, source: Tensor | Normal, target: Points, generator: Generator) -> "Coupling":
-        """Row i with row i, or with fresh noise."""
-        weights, index = target.weights, torch.arange(len(target.x), device=target.x.device)
-        if weights.min() != weights.max():
+    def of_rows(
+        cls,
+        source: Tensor | Marginal,
+        target: Rows | Points,
+        generator: Generator,
+        context: Tensor | None = None,
+    ) -> "Coupling":
+        """Row i with row i, or with a fresh draw."""
+        weights, target = (
+            (target.weights, target.x) if isinstance(target, Points) else (None, target)
+        )
+        index = torch.arange(target.shape[0], device=generator.device)
+        if weights is not None and weights.min() != weights.max():
             index = resample(weights, max(MOST_PAIRS, len(index)), generator)
-        return cls(source, target.x, index, index)
+        return cls(source, target, index, index, context)
 
     @classmethod
     def of_plan(cls, x0: Tensor, x1: Tensor, plan: Plan, generator: Generator) -> "Coupling":
@@ -68,10 +127,12 @@ class Coupling:
 
     def take(self, index: Tensor, generator: Generator) -> Pairs:
         """The pairs at `index`."""
-        x1 = self.target[self.columns[index]]
-        if isinstance(self.source, Normal):
-            return Pairs.from_noise(x1, self.source, generator)
-        return Pairs(self.source[self.rows[index]], x1)
+        columns = self.columns[index]
+        x1, context = self.target[columns], None if self.context is None else self.context[columns]
+        if isinstance(self.source, Tensor):
+            return Pairs(self.source[self.rows[index]], x1, context)
+        pairs = Pairs.from_noise(x1, self.source, context=context, seed=generator)
+        return pairs if self.minibatch is None else pairs.optimal(self.minibatch)
 
     def draw(self, n: int, generator: Generator) -> Pairs:
         """n pairs at random."""

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from driftbridge import checks
 from driftbridge.errors import InputError, MissingQuantityError
-from driftbridge.interpolants import QUANTITIES, Interpolant, missing, singular, within
+from driftbridge.interpolants import Interpolant, missing, quantity, singular, within
+from driftbridge.marginals import Normal
 from driftbridge.numerics.integrate import Function, call
-from driftbridge.numerics.tensors import Time, as_span, as_state, as_time, combine
+from driftbridge.numerics.tensors import Time, as_span, as_state, as_time, combine, per_row
 from driftbridge.references import Brownian, Reference
 
 
@@ -25,6 +25,7 @@ class Field(nn.Module):
         times: The span on which it is defined.
         event: The shape of one state, if the field knows it.
         focus: How strongly training times crowd toward the ends of the span; see `warp`.
+        jumps: Whether the field predicts mean velocities over whole steps (MeanFlow).
         finest: The last share of the span in which anything still happens to a path.
     """
 
@@ -33,6 +34,7 @@ class Field(nn.Module):
     event: tuple[int, ...] | None = None
     focus: float = 1.0
     finest: float = 1e-3
+    jumps: bool = False
 
     def has(self, name: str) -> bool:
         """Whether the field determines the quantity."""
@@ -49,8 +51,11 @@ class Field(nn.Module):
     def forward(self, x: Any, t: Any, name: str = "velocity") -> Tensor:
         """The named quantity at each row of x, for one time or one per row."""
         x = self.check(as_state(x))
-        checks.choice(name, "The quantity", QUANTITIES)
-        return self.evaluate(x, within(as_time(t, x), self.times), name)
+        return self.evaluate(x, within(as_time(t, x), self.times), quantity(name))
+
+    def rows(self, chosen: slice, total: int) -> "Field":
+        """The field for some of a batch's `total` rows, which may each have their own context."""
+        return self
 
     def check(self, x: Tensor) -> Tensor:
         """x, if its rows have the shape that the field expects."""
@@ -65,11 +70,14 @@ class Field(nn.Module):
         low, high = float(self.unwarp(start, focus)), float(self.unwarp(stop, focus))
         count = steps or max(4, math.ceil(whole * abs(high - low)))
         grid = self.warp(torch.linspace(low, high, count + 1, dtype=torch.float64)[1:-1], focus)
-        if steps or self.focus <= 2:
+        origin, end = self.times[:: 1 if start < stop else -1]
+        short = (end - stop) / (end - origin)  # a stop just short of the end is as stiff as any
+        stiff = self.reference.sigma and self.focus > 1 and 0 < short < 0.01
+        if not stiff and (steps or self.focus <= 2):
             return grid.tolist()
         # Close in on the end by equal ratios, which resolves every scale down to the finest.
-        origin, end = self.times[:: 1 if start < stop else -1]
-        shares = torch.arange(math.log(0.03), math.log(self.finest), -12 / whole).double().exp()
+        least = short if stiff else self.finest
+        shares = torch.arange(math.log(0.03), math.log(least), -12 / whole).double().exp()
         far = grid[(end - grid) / (end - origin) > 0.035]
         return torch.cat([far, end - shares * (end - origin)]).tolist()
 
@@ -100,9 +108,7 @@ class Formula(Field):
     ) -> None:
         super().__init__()
         self.reference, self.times = reference or Brownian(0), as_span(times)
-        self.functions = {
-            checks.choice(k, "A function's name", QUANTITIES): f for k, f in functions.items()
-        }
+        self.functions = {quantity(k, "A function's name"): f for k, f in functions.items()}
         motions = ("velocity", "drift", "backward_drift")
         given = [functions[name] for name in motions if name in functions]
         if given and not self.reference.sigma:  # without noise the three are one
@@ -118,7 +124,14 @@ class Formula(Field):
 
 
 class Interpolated(Field):
-    """A field of an interpolant. It computes some quantities, its heads, and converts the rest."""
+    """A field of an interpolant. It computes some quantities, its heads, and converts the rest.
+
+    Attributes:
+        noise: The source, if it is Gaussian and independent of the target. Only then does the
+            expected source give the score: ∇ log p_t = ∇ log noise(E[x0 | x_t]) / a.
+    """
+
+    noise: Normal | None = None
 
     def __init__(self, interpolant: Interpolant, heads: Sequence[str]) -> None:
         super().__init__()
@@ -126,8 +139,8 @@ class Interpolated(Field):
         self.reference, self.times = interpolant.reference, interpolant.times
         self.focus = 2.0 if self.reference.sigma else 1.0
 
-    def predict(self, x: Tensor, t: Time, names: Sequence[str]) -> dict[str, Tensor]:
-        """At least the named heads."""
+    def predict(self, x: Tensor, t: Time, names: Sequence[str], **given: Any) -> dict[str, Tensor]:
+        """At least the named heads. `given` holds a context, a guidance scale or a jump."""
         raise missing(names[0], ())
 
     def defined(self, head: str, t: Time) -> bool:
@@ -135,16 +148,35 @@ class Interpolated(Field):
         return True
 
     def has(self, name: str) -> bool:
-        return bool(self.interpolant.routes(name, self.heads))
+        return bool(self.interpolant.routes("source" if self._by_noise(name) else name, self.heads))
 
     def finite(self, name: str, t: float) -> bool:
+        if self._by_noise(name):
+            return t < self.times[-1] and self.finite("source", t)
         return self._recipe(name, t) is not None
 
-    def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
+    def _by_noise(self, name: str) -> bool:
+        return (
+            name == "score"
+            and self.noise is not None
+            and name not in self.heads
+            and not self.reference.sigma
+        )
+
+    def evaluate(self, x: Tensor, t: Time, name: str, **given: Any) -> Tensor:
+        if self.noise is not None and self._by_noise(name):
+            if torch.as_tensor(t == self.times[-1]).any():
+                raise singular(name, self.times)
+            a = self.interpolant.coefficients(t)[0][0]
+            return self.noise.score(self.evaluate(x, t, "source", **given)).to(x.dtype) / per_row(
+                a, x
+            )
         if (recipe := self._recipe(name, t)) is None:
             raise singular(name, self.times) if self.has(name) else missing(name, self.heads)
         route, weights = recipe
-        values = self.predict(x, t, [head for head in route if head != "state"]) | {"state": x}
+        values = self.predict(x, t, [head for head in route if head != "state"], **given) | {
+            "state": x
+        }
         if route == (name,):
             return values[name].to(x.dtype)
         return combine(weights, [values[part] for part in route]).to(x.dtype)

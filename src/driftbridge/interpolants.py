@@ -6,6 +6,7 @@ a linear form in (x0, x1, w), with coefficients that are finite at all times (σ
     state            a    b    −v
     source           1    0    0
     target           0    1    0
+    displacement    −1    1    0
     score            0    0    1
     velocity         ȧ    ḃ    −v̇/2
     drift            ȧ    ḃ    −v̇/2 + σ²/2
@@ -16,6 +17,7 @@ row is in their span, and a conversion is singular where that span collapses.
 (Albergo, Boffi and Vanden-Eijnden 2023, Stochastic interpolants.)
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any
@@ -28,17 +30,29 @@ from driftbridge import checks
 from driftbridge.errors import InputError, MissingQuantityError
 from driftbridge.numerics.random import Seed, as_generator, normal_like
 from driftbridge.numerics.tensors import Time, as_span, as_state, as_time, combine, same_event
-from driftbridge.references import Brownian, Reference
+from driftbridge.references import Brownian, Reference, VariancePreserving
 
-QUANTITIES = ("source", "target", "score", "velocity", "drift", "backward_drift")
+QUANTITIES = ("source", "target", "displacement", "score", "velocity", "drift", "backward_drift")
+
+ALIASES = {"noise": "source"}
+"""In a flow from noise, predicting the noise is predicting the source."""
 
 Row = tuple[Time, Time, Time]
 
 
+def quantity(name: str, option: str = "The quantity") -> str:
+    """The table's name for a quantity."""
+    return ALIASES.get(checks.choice(name, option, (*QUANTITIES, *ALIASES)), name)
+
+
+def rounding(times: Sequence[float]) -> float:
+    """How far float32 may have moved a time in this span."""
+    return min(1.2e-7 * max(abs(times[0]), abs(times[-1])), 1e-5 * (times[-1] - times[0]))
+
+
 def within(t: Time, times: Sequence[float], name: str = "t") -> Time:
     """t, if it lies in the span of `times`; a miss by float32's rounding is forgiven."""
-    start, stop = times[0], times[-1]
-    slack = min(1.2e-7 * max(abs(start), abs(stop)), 1e-3 * (stop - start))
+    start, stop, slack = times[0], times[-1], rounding(times)
     for extreme in (t.min().item(), t.max().item()) if isinstance(t, Tensor) else (t,):
         if not start - slack <= extreme <= stop + slack:
             raise InputError(f"{name} = {extreme:g} is outside the span {start:g} to {stop:g}.")
@@ -59,6 +73,17 @@ class Interpolant:
         """(a, b, v) and their derivatives in time."""
         raise TypeError(f"{type(self).__name__} must define coefficients(t).")
 
+    def share(self, t: float) -> float:
+        """b / (a + b). Divided by a + b, a path without noise is straight on this clock."""
+        a, b, _ = self.coefficients(t)[0]
+        return float(b / (a + b))
+
+    def time_of(self, share: float) -> float:
+        """The inverse of `share`."""
+        if self.reference != Brownian(0):
+            raise InputError("This needs a flow from noise, on db.Line() or db.Noising().")
+        return self.times[0] * (1 - share) + self.times[1] * share
+
     def table(self, t: Time) -> dict[str, Row]:
         """The row of every quantity at time t."""
         (a, b, v), (da, db, dv) = self.coefficients(t)
@@ -67,6 +92,7 @@ class Interpolant:
             "state": (a, b, -v),
             "source": (1.0, 0.0, 0.0),
             "target": (0.0, 1.0, 0.0),
+            "displacement": (-1.0, 1.0, 0.0),
             "score": (0.0, 0.0, 1.0),
             "velocity": (da, db, -dv / 2),
             "drift": (da, db, (diffusion - dv) / 2),
@@ -83,8 +109,8 @@ class Interpolant:
             raise InputError(f"Pairs need equal counts, but x0 has {len(x0)} and x1 {len(x1)}.")
         t = within(as_time(t, x0), self.times)
         table, terms = self.table(t), [x0, x1]
+        names = [quantity(name) for name in names]
         for name in names:
-            checks.choice(name, "The quantity", QUANTITIES)
             if not self.bounded(name, t):
                 raise singular(name, self.times)
         rows: list[Sequence[Time]] = [table[name][:2] for name in ("state", *names)]
@@ -99,7 +125,7 @@ class Interpolant:
 
     def bounded(self, name: str, t: Time) -> bool:
         """Whether the regression target of `name` has finite variance: w has none at the ends."""
-        if not self.reference.sigma or name in ("state", "source", "target"):
+        if not self.reference.sigma or name in ("state", "source", "target", "displacement"):
             return True
         start, stop = self.times
         ends = {"drift": [stop], "backward_drift": [start]}.get(name, [start, stop])
@@ -132,6 +158,8 @@ class Interpolant:
         """The weights that make `name` from the quantities on a route; None where singular."""
         if tuple(route) == (name,):
             return [1.0]
+        if not self.reference.sigma and not self.bounded(name, t):
+            return None
         table = self.table(t)
         wanted, rows = table[name], [table[other] for other in route]
         duals = rows
@@ -152,8 +180,7 @@ class Interpolant:
         """
         x = as_state(x)
         t = within(as_time(t, x), self.times)
-        for other in (name, *known):
-            checks.choice(other, "The quantity", QUANTITIES)
+        name, known = quantity(name), {quantity(other): value for other, value in known.items()}
         values: Mapping[str, Tensor] = {k: as_state(v, k) for k, v in known.items()} | {"state": x}
         for other, value in values.items():
             same_event(x, value, f"x and {other}")
@@ -194,12 +221,57 @@ class Line(Pinned):
         super().__init__(Brownian(0), times)
 
 
+class Noising(Interpolant):
+    """The path of diffusion models, x_t = √(1 − ᾱ)·noise + √ᾱ·data (Ho et al. 2020).
+
+    Their clock runs from data to noise. It is flipped here and nowhere else: noise is at t = 0 and
+    data at t = 1, and of N timesteps, number n is at t = 1 − (n + 1)/N.
+
+    Args:
+        schedule: A `VariancePreserving` reference, or ᾱ at each timestep. Between timesteps,
+            log ᾱ is linear.
+    """
+
+    def __init__(self, schedule: Reference | Tensor | None = None) -> None:
+        super().__init__(Brownian(0), (0, 1))
+        if not isinstance(schedule, Tensor):
+            ticks = torch.arange(1, 1001, dtype=torch.float64) / 1000
+            schedule = torch.as_tensor((schedule or VariancePreserving()).decay(0, ticks)) ** 2
+        self.schedule = schedule
+        # −log ᾱ, from the data to the noise.
+        self._losses = np.r_[0, -schedule.detach().cpu().double().clamp(min=1e-12).log().numpy()]
+        if schedule.ndim != 1 or not (np.diff(self._losses) > 0).all():
+            raise InputError("schedule must be ᾱ for each timestep, falling from below 1 toward 0.")
+
+    def timestep(self, t: Time) -> Time:
+        """The diffusion model's own time."""
+        return len(self.schedule) * (1 - t) - 1
+
+    def coefficients(self, t: Time) -> tuple[Row, Row]:
+        size, place = len(self.schedule), torch.as_tensor(self.timestep(t) + 1, dtype=torch.float64)
+        losses, index = place.new_tensor(self._losses), place.long().clamp(0, size - 1)
+        slope = losses[index + 1] - losses[index]
+        loss = losses[index] + slope * (place - index)
+        a, b = torch.expm1(-loss).abs().sqrt(), torch.exp(-loss / 2)
+        parts = [a, b, -size * slope * b * b / (2 * a.clamp(min=1e-100)), size * slope * b / 2]
+        first, second, da, db = parts if isinstance(t, Tensor) else map(float, parts)
+        return (first, second, 0 * first), (da, db, 0 * first)
+
+    def bounded(self, name: str, t: Time) -> bool:
+        # a falls like √(1 − t), so the path arrives at infinite speed.
+        return name not in ("velocity", "drift", "backward_drift") or not _any(t == 1)
+
+    def time_of(self, share: float) -> float:
+        loss = math.log1p(((1 - share) / max(share, 1e-100)) ** 2)
+        return float(np.interp(loss, self._losses, np.linspace(1, 0, len(self._losses))))
+
+
 def missing(name: str, known: Sequence[str]) -> MissingQuantityError:
     """The error for a quantity that the known ones do not determine."""
     return MissingQuantityError(
-        f"The {name} does not follow from {checks.listing(known)}. Scores and both directions "
-        "come from a bridge with sigma > 0 that predicts ('drift', 'backward_drift'), "
-        "as db.solvers.neural does."
+        f"The {name} does not follow from {checks.listing(known)}. A flow has a score only if it "
+        "was trained on independent Gaussian noise (db.Pairs.from_noise), not on optimal or "
+        "reflowed pairs. A bridge with sigma > 0 must predict ('drift', 'backward_drift')."
     )
 
 

@@ -1,94 +1,120 @@
-"""The matching loss: regress each head on its row of the table, at a random point of the path.
+"""The losses.
 
-    loss = E |head(x_t, t) − (r₀ x0 + r₁ x1 + r_w w)|²
+Matching regresses each head on its row of the table, at a random point of the path:
+
+    E |head(x_t, t) − (r₀ x0 + r₁ x1 + r_w w)|².
 
 Its minimiser is the conditional mean of the row, which is the quantity itself: flow matching
 (Lipman et al. 2023) for the line, and bridge matching (Shi et al. 2023) for a pinned reference.
+
+A network that takes the guidance scale w learns the guided field in one pass. With U the plain
+target, and gradients stopped in its own outputs u, the target becomes
+
+    direct:       (1 − w) u(∅) + w U
+    fixed point:  U + (1 − 1/w) (u(c, w) − u(∅))        (Geng et al. 2025)
+
+The second residual is exactly the first divided by w. So it reweights the scales, and has the
+same ratio of signal to noise at each.
 """
 
-import math
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from driftbridge.couplings import Pairs
-from driftbridge.numerics.kernels import BITS
+from driftbridge.errors import InputError
+from driftbridge.examples import Examples, Recipe, examples
+from driftbridge.numerics.cpu import fast_layers
 from driftbridge.numerics.random import Seed, as_generator, uniform
-from driftbridge.predictors import Examples, Predictor
+from driftbridge.numerics.tensors import per_row
+from driftbridge.predictors import Predictor
 
-GROUP = 256
-MOST_SHARED = 32
-"""In more dimensions than this, no two paths of a batch come near enough to share a target."""
-
-
-def matching_loss(field: Predictor, pairs: Pairs, seed: Seed = None) -> Tensor:
-    """The mean squared error of `field` on a batch, as a scalar to minimise."""
-    return squared_errors(field, examples(field, pairs, as_generator(seed, pairs.x1.device))).mean()
+STRIDE = 0.1
+"""The share of the span over which MeanFlow's derivative along a path is taken."""
+STILL = 0.25
+"""The share of MeanFlow's examples whose jump has no length, and so teach the velocity."""
 
 
-def squared_errors(field: Predictor, batch: Examples) -> Tensor:
-    """The weighted squared error of each output of the network."""
-    return (field.run(batch.inputs, batch.clock) - batch.truth).square() * batch.weights
+def matching_loss(field: Predictor, pairs: Pairs, *, seed: Seed = None, **recipe: Any) -> Tensor:
+    """The mean squared error of `field` on a batch, as a scalar to minimise.
 
-
-def examples(field: Predictor, pairs: Pairs, generator: Generator, share: bool = True) -> Examples:
-    """A regression problem from pairs: one random time for each, short of the singular ends."""
-    interpolant, (start, stop) = field.interpolant, field.interpolant.times
-    edge = 0.005 if field.reference.sigma else 1e-6
-    t = field.warp(edge + (1 - 2 * edge) * uniform(len(pairs.x1), generator), field.focus)
-    t = t.clamp(math.nextafter(start, stop), math.nextafter(stop, start))
-    x0, x1 = field.ends(pairs)
-    x, *truths = interpolant.draw(x0, x1, t, field.heads, generator)
-    if share and x[0].numel() <= MOST_SHARED and (field.reference.sigma or pairs.noise):
-        moves = _shared_ends(field, pairs, x0, x1, x, t)
-        zero = torch.zeros_like(x)
-        truths = [
-            truth + interpolant.convert(head, zero, t, **moves)
-            for head, truth in zip(field.heads, truths, strict=True)
-        ]
-    return field.examples(x, t, truths)
-
-
-@torch.no_grad()
-def _shared_ends(
-    field: Predictor, pairs: Pairs, x0: Tensor, x1: Tensor, x: Tensor, t: Tensor
-) -> dict[str, Tensor]:
-    """How far each end moves when it is replaced by its mean over all pairs that could explain x_t.
-
-    Any pair of a group might have produced x_t, with a Gaussian likelihood. The posterior mean
-    of the ends is a target with the same expectation and far less variance (Xu, Tong and
-    Jaakkola 2023, Stable target field); in 8 dimensions it halves the error at equal time.
+    Args:
+        recipe: `loss`, `density`, `drop` and `rule`; see `examples.Recipe`.
     """
-    a, b, v = (part + 0 * t for part in field.interpolant.coefficients(t)[0])
-    a, b, c = (part.to(x.dtype)[:, None] for part in (a, b, v.sqrt()))
-    ends = {"source": x0.flatten(1), "target": x1.flatten(1)}
-    if pairs.noise is not None and not field.reference.sigma:
-        del ends["source"]
-        noise, points, gains = pairs.noise.whiten(pairs.x0), [pairs.noise.whiten(pairs.x1)], [b / a]
-    else:
-        noise, unit = (x.flatten(1) - a * ends["source"] - b * ends["target"]) / c, c.max()
-        points, gains = [end / unit for end in ends.values()], [a * unit / c, b * unit / c]
-    # x_t, in units of its noise, is noise + Σ gain · point. Expand the square in the other pair.
-    points = [point - point.mean(0) for point in points]
-    both = list(zip(gains, points, strict=True))
-    seen = noise + sum(gain * point for gain, point in both)
-    queries = [gain * seen for gain in gains] + [-g * h / 2 for g in gains for h in gains]
-    keys = points + [(p * q).sum(1, keepdim=True) for p in points for q in points]
-    values = torch.cat(list(ends.values()), 1)
-    values = values - values.mean(0)
-    moves = torch.zeros_like(values)
-    groups = (
-        part.split(GROUP)
-        for part in (torch.cat(queries, 1) * BITS, torch.cat(keys, 1), values, moves)
-    )
-    for query, key, value, move in zip(*groups, strict=True):
-        logits = query @ key.T.to(query)
-        weights = logits.sub_(logits.amax(1, keepdim=True)).clamp_(min=-60).exp2_().to(value)
-        move.copy_(weights @ value / weights.sum(1, keepdim=True) - value)
-    # Where the noise is tiny, rounding would decide the weights: keep the pair's own ends.
-    reach = torch.stack([gain**2 * point.square().sum(1).mean() for gain, point in both]).sum(0)
-    moves = torch.where(reach < 1e4, moves, 0)
-    return {
-        end: move.reshape(x.shape)
-        for end, move in zip(ends, moves.chunk(len(ends), 1), strict=True)
-    }
+    choices, generator = Recipe(**recipe), as_generator(seed, pairs.x1.device)
+    field.record(pairs, choices.drop)
+    return squared_errors(field, examples(field, pairs, choices, generator), choices.rule).mean()
+
+
+def squared_errors(field: Predictor, batch: Examples, rule: str = "fixed point") -> Tensor:
+    """The weighted squared error of each output of the network."""
+    output, truth = field.run(batch.inputs, batch.clock, batch.context, batch.guidance), batch.truth
+    if batch.guidance is not None and batch.dropped is not None:
+        with torch.no_grad():
+            free = field.run(batch.inputs, batch.clock, None, batch.guidance)
+            truth = _guided(truth, output, free, batch.guidance, batch.dropped, rule)
+    return (output - truth).square() * batch.weights
+
+
+def _guided(
+    plain: Tensor, own: Tensor, free: Tensor, scale: Tensor, dropped: Tensor, rule: str
+) -> Tensor:
+    w = per_row(scale.masked_fill(dropped, 1), plain)
+    return (1 - w) * free + w * plain if rule == "direct" else plain + (1 - 1 / w) * (own - free)
+
+
+def meanflow_loss(
+    field: Predictor,
+    pairs: Pairs,
+    *,
+    teacher: Predictor | None = None,
+    drop: float = 0.0,
+    seed: Seed = None,
+) -> Tensor:
+    """The loss of MeanFlow (Geng et al. 2025), for a predictor with `jumps=True`.
+
+    The mean velocity u over a jump from t to s obeys u = v + (s − t) du/dt, with the derivative
+    taken along the flow at fixed s. The right side is the target. The derivative is a difference
+    over one midpoint step, which needs no forward-mode pass and is far more stable than the limit.
+
+    Args:
+        teacher: A trained flow that supplies v, in place of the noisy x1 − x0. It learns faster.
+        drop: As for `matching_loss`.
+    """
+    if not field.jumps:
+        raise InputError("MeanFlow needs a network that takes the jump: pass jumps=True.")
+    field.record(pairs, drop)
+    generator, (start, stop) = as_generator(seed, pairs.x1.device), field.interpolant.times
+    context, dropped, guidance = Recipe(drop=drop).conditions(field, pairs, generator)
+    t, end = (start + (stop - start) * share for share in _jump_ends(len(pairs.x1), generator))
+    x, v = field.interpolant.draw(pairs.x0, pairs.x1, t, ["velocity"])
+    given = {"context": context, "guidance": guidance}
+    mean = field.evaluate(x, t, "velocity", jump=end - t, **given)
+    with torch.no_grad(), fast_layers(x):
+        flow = (teacher or field).evaluate(x, t, "velocity", **given)
+        if teacher is not None:
+            v = flow
+        elif guidance is not None and dropped is not None:
+            free = field.evaluate(x, t, "velocity", guidance=guidance)
+            v = _guided(v, flow, free, guidance, dropped, "fixed point")
+        h = (end - t).clamp(max=STRIDE * (stop - start))
+        middle = (teacher or field).evaluate(
+            x + per_row(h / 2, x) * flow, t + h / 2, "velocity", **given
+        )
+        later = field.evaluate(
+            x + per_row(h, x) * middle, t + h, "velocity", jump=end - t - h, **given
+        )
+        steps = ((end - t) / h).nan_to_num(1)
+        target = v + (middle - flow) + per_row(steps - 1, x) * (later - mean)
+        unit = pairs.x0.std(0).clamp(min=1e-30) / (stop - start) if len(x) > 8 else 1
+    errors = ((mean - target) / unit).square().flatten(1).mean(1) / steps.to(x.dtype)
+    # Paths that pass between modes have huge derivatives, and would drown the others. Without a
+    # teacher, errors near 1 are only the noise of v.
+    return (errors / (errors.detach() + (1 if teacher is None else 1e-4)) ** 0.65).mean()
+
+
+def _jump_ends(n: int, generator: Generator) -> tuple[Tensor, Tensor]:
+    """Where jumps start and stop. Some have no length, and many touch an end, as sampling does."""
+    start, stop = (1.5 * uniform(2 * n, generator) - 0.25).clamp(0, 1).view(2, n).sort(0).values
+    return start, torch.where(uniform(n, generator) < STILL, start, stop)

@@ -6,10 +6,19 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from driftbridge import checks
 from driftbridge.errors import InputError
-from driftbridge.numerics.random import Seed, as_generator, normal_like, resample
+from driftbridge.numerics.random import (
+    Seed,
+    as_generator,
+    borrowed_global_state,
+    normal_like,
+    pick,
+    resample,
+    uniform,
+)
 from driftbridge.numerics.tensors import as_points, as_real, as_state, as_weights, same_event
 
 
@@ -43,7 +52,11 @@ class Normal:
             if (self.cov - self.cov.T).abs().max() > 1e-5 * self.cov.abs().max():
                 raise InputError("cov must be symmetric.")
             root, failed = torch.linalg.cholesky_ex(self.cov.double())
-            self._root, definite = root.to(self.mean), not failed
+            # Rounding can let a singular matrix through, with a pivot of nearly nothing.
+            definite = not failed and bool(
+                (root.diagonal() ** 2 > 1e-13 * self.cov.diagonal()).all()
+            )
+            self._root = root.to(self.mean)
         else:
             raise InputError(
                 f"cov must be a number or have shape {tuple(self.mean.shape)} or "
@@ -72,11 +85,29 @@ class Normal:
     def whiten(self, x: Tensor) -> Tensor:
         """Rows, flattened, in coordinates where this distribution is standard normal."""
         same_event(x, self.mean[None], "x and the distribution")
-        z = (x - self.mean).flatten(1)
+        z = (x - self.mean.to(x.device)).flatten(1)
         root = self._root.to(z)
         return (
             z / root if self._diagonal else torch.linalg.solve_triangular(root, z.T, upper=False).T
         )
+
+    def score(self, x: Tensor) -> Tensor:
+        """∇ log density at each row."""
+        z = self.whiten(x)
+        root = self._root.to(z)
+        pull = (
+            z / root
+            if self._diagonal
+            else torch.linalg.solve_triangular(root, z, upper=False, left=False)
+        )
+        return -pull.reshape(x.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Normal) and self.mean.equal(other.mean) and self.cov.equal(other.cov)
+        )
+
+    __hash__ = object.__hash__
 
     def sample(self, n: int, seed: Seed = None) -> Tensor:
         """n draws, `(n, *event)`."""
@@ -88,7 +119,7 @@ class Normal:
     def log_prob(self, x: Any) -> Tensor:
         """The log-density at each row, `(batch,)`."""
         z, root = self.whiten(as_state(x)), self._root if self._diagonal else self._root.diagonal()
-        return -(z.square() + math.log(2 * math.pi)).sum(1) / 2 - root.log().sum()
+        return -(z.square() + math.log(2 * math.pi)).sum(1) / 2 - root.log().sum().to(z.device)
 
 
 class Points:
@@ -102,6 +133,80 @@ class Points:
         """n rows in random order, each as near its expected count as stratifying allows."""
         generator = as_generator(seed, self.x.device)
         return self.x[resample(self.weights, checks.count(n, "n"), generator)]
+
+
+class Mixture:
+    """Σ weights[k] · components[k], for Gaussian components. `labels` puts each in a class."""
+
+    def __init__(
+        self, components: Sequence[Normal], weights: Any = None, labels: Any = None
+    ) -> None:
+        if not components or not all(isinstance(part, Normal) for part in components):
+            raise InputError("components must be a list of db.Normal(mean, cov).")
+        for part in components:
+            same_event(components[0].mean[None], part.mean[None], "the components")
+        self.components, means = list(components), torch.stack([part.mean for part in components])
+        self.weights = as_weights(weights, means)
+        self.labels = torch.as_tensor(range(len(means)) if labels is None else labels).to(
+            means.device
+        )
+        if (
+            self.labels.shape != self.weights.shape
+            or self.labels.is_floating_point()
+            or self.labels.min() < 0
+        ):
+            raise InputError(
+                f"labels must be {len(means)} whole numbers from 0, one for each component."
+            )
+
+    def labelled(self, n: int, seed: Seed = None) -> tuple[Tensor, Tensor]:
+        """n draws, and the class of each."""
+        generator = as_generator(seed, self.weights.device)
+        chosen = pick(self.weights, uniform(checks.count(n, "n"), generator))
+        x = self.components[0].mean.new_empty(n, *self.components[0].mean.shape)
+        for index, count in enumerate(chosen.bincount().tolist()):
+            if count:
+                x[chosen == index] = self.components[index].sample(count, generator).to(x)
+        return x, self.labels[chosen]
+
+    def sample(self, n: int, seed: Seed = None) -> Tensor:
+        """n draws, `(n, *event)`."""
+        return self.labelled(n, seed)[0]
+
+    def log_prob(self, x: Any) -> Tensor:
+        """The log-density at each row, `(batch,)`."""
+        each = torch.stack([part.log_prob(x) for part in self.components], 1)
+        return (each + self.weights.log().to(each)).logsumexp(1)
+
+
+class Foreign:
+    """A `torch.distributions` object as a marginal. Its batch and event axes form one state."""
+
+    def __init__(self, distribution: Distribution) -> None:
+        self.distribution = distribution
+
+    def sample(self, n: int, seed: Seed = None) -> Tensor:
+        """n draws, `(n, *event)`."""
+        with borrowed_global_state(as_generator(seed)):
+            return as_state(self.distribution.sample(torch.Size([n])))
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        """The log-density at each row; −∞ outside the support."""
+        law = self.distribution
+        x = x.reshape(len(x), *law.batch_shape, *law.event_shape)
+        inside = law.support.check(x).reshape(len(x), -1).all(1)  # type: ignore[union-attr]
+        result = x.new_full((len(x),), -math.inf)
+        if inside.any():
+            result[inside] = law.log_prob(x[inside]).reshape(int(inside.sum()), -1).sum(1).to(x)
+        return result
+
+
+def as_marginal(value: Any, name: str = "source") -> Marginal:
+    """Anything with `sample(n, seed)`, a `torch.distributions` object, or rows to draw from."""
+    if isinstance(value, Distribution):
+        return Foreign(value)
+    ours = hasattr(value, "sample") and not hasattr(value, "__array__")
+    return value if ours else as_cloud(value, name)
 
 
 def as_cloud(value: Any, name: str) -> Points:

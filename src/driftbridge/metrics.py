@@ -35,5 +35,5 @@ def wasserstein(x: Any, y: Any) -> float:
 def _mean_distance(x: Tensor, y: Tensor) -> float:
     origin = y[0].flatten().double()
     x, y = x.detach().flatten(1) - origin, y.detach().flatten(1) - origin
-    total = sum(torch.cdist(rows, y).sum() for rows in x.split(max(1, BLOCK // 8 // len(y))))
+    total = sum(torch.cdist(rows, y).sum() for rows in x.split(max(1, BLOCK // 4 // len(y))))
     return float(total) / (len(x) * len(y))

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
@@ -36,27 +35,36 @@ class _View:
         self, subject: Model | Process, data: Mapping[float, Any] | None, seed: Seed
     ) -> None:
         self.generator, names = as_generator(seed), None
+        self.made: dict[float, Tensor] = {}
+        self.population: Callable[[int, torch.Generator], Process] = lambda *_: self.process
         self.decode: Callable[[Tensor], Tensor] = lambda x: x.cpu().double().flatten(1)
         if isinstance(subject, Model):
             self.process, self.observed, schema = subject.process, subject.observed, subject.schema
             self.decode = lambda x: torch.from_numpy(schema.decode(x))
-            names, self.event = schema.columns, tuple(schema.event)
+            self.made, self.population = subject.made, subject.population
+            names, self.event = schema.columns, tuple(schema.image or schema.event)
+            if schema.image:  # as the process has them, with channels first
+                self.decode = lambda x: x.double().flatten(1)
         else:
             self.process = subject
             self.observed = {subject.moment(t): as_points(x) for t, x in (data or {}).items()}
-        shown = list(self.observed.values()) or [self.process.sample(500, seed=self.generator)]
+        shown = list(self.observed.values()) or [self.sample(64)]
         if not isinstance(subject, Model):
             self.event = tuple(shown[0].shape[1:])
         self.cloud = self.decode(torch.cat(shown))
         size = self.cloud.shape[1]
-        self.is_image = len(self.event) == 2 and min(self.event) >= 5
+        self.is_image = len(self.event) in (2, 3) and min(self.event[-2:]) >= 5
         self.labels = (
             list(names or (f"feature {k}" for k in range(size))) if size <= 2 else ["PC 1", "PC 2"]
         )
         self.centre, self.axes = torch.zeros(size), torch.eye(min(size, 2), dtype=torch.float64)
-        if size > 2:
+        if size > 2 and not self.is_image:
             axes = torch.linalg.svd(centred(self.cloud.repeat(2, 1)[:4000]), full_matrices=False).Vh
             self.centre, self.axes = self.cloud.mean(0), axes[:2].T
+
+    def sample(self, n: int, t: float | None = None) -> Tensor:
+        """n of the model's states."""
+        return self.population(n, self.generator).sample(n, t, seed=self.generator)
 
     def flat(self, x: Tensor) -> np.ndarray:
         """States as points in one or two dimensions."""
@@ -71,15 +79,16 @@ class _View:
 
     def sheet(self, axes: Axes, x: Tensor, columns: int, title: str) -> None:
         """States as a grid of images, on the data's range of values."""
-        images = torch.nn.functional.pad(
-            self.decode(x).view(-1, *self.event), (1, 0, 1, 0), value=math.nan
+        low, high = self.cloud.min(), self.cloud.max()
+        images = (
+            ((self.decode(x) - low) / (high - low + 1e-30))
+            .clamp(0, 1)
+            .view(len(x), -1, *self.event[-2:])
         )
+        images = images[:, :3] if images.shape[1] >= 3 else images[:, :1].expand(-1, 3, -1, -1)
+        images = torch.nn.functional.pad(images, (1, 0, 1, 0), value=0.5)
         images = images[: len(images) // columns * columns].unflatten(0, (-1, columns))
-        grid = images.transpose(1, 2).flatten(2).flatten(0, 1)[1:, 1:]
-        shades = colormaps["gray_r"].with_extremes(bad="#dfe3e8")
-        axes.imshow(
-            grid.numpy(), cmap=shades, vmin=float(self.cloud.min()), vmax=float(self.cloud.max())
-        )
+        axes.imshow(images.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)[1:, 1:].numpy())
         axes.set_title(title)
         axes.set_axis_off()
 
@@ -94,9 +103,11 @@ def samples(
         data: For a process, the rows observed at each of its knots: `{0: x0, 1: x1}`.
     """
     view = _View(subject, data, seed)
-    found = arrivals(view.process, view.observed, view.generator)
-    made = {t: x for t, (_, _, x) in found.items()} or {
-        t: view.process.sample(1000, t, seed=view.generator) for t in view.process.times[1:]
+    made = view.made or {
+        t: found[2] for t, found in arrivals(view.process, view.observed, view.generator).items()
+    }
+    made = made or {
+        t: view.sample(64 if view.is_image else 1000, t) for t in view.process.times[1:]
     }
     times = [
         list(made)[int(k)] for k in np.unique(np.linspace(0, len(made) - 1, MOST_PANELS).round())
@@ -132,13 +143,14 @@ def paths(
 ) -> Figure:
     """n paths over the whole span, coloured by time, above the observed rows."""
     view = _View(subject, data, seed)
-    process, (start, *_, stop) = view.process, view.process.times
-    if start in view.observed:
-        x = subsample(view.observed[start], n, view.generator)
-    else:
-        x = process.sample(n, start, seed=view.generator)
+    (start, *_, stop), n = view.process.times, 6 if view.is_image else n
+    x = (
+        subsample(view.observed[start], n, view.generator)
+        if start in view.observed
+        else view.sample(n, start)
+    )
     times = np.linspace(start, stop, 11 if view.is_image else 61)
-    states = process.paths(x[:6] if view.is_image else x, times, seed=view.generator)
+    states = view.population(len(x), view.generator).paths(x, times, seed=view.generator)
     figure = Figure(figsize=(7, 4.4 if view.is_image else 5.2), dpi=130, layout="constrained")
     axes = figure.subplots()
     if view.is_image:

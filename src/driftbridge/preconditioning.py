@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from driftbridge.couplings import Pairs
+from driftbridge.examples import Examples
 from driftbridge.fields import Field
 from driftbridge.interpolants import Interpolant
+from driftbridge.marginals import Normal
+from driftbridge.nn import MLP
 from driftbridge.numerics.linalg import covariance
 from driftbridge.numerics.tensors import Time, combine, per_row
-from driftbridge.predictors import Examples, Predictor
+from driftbridge.predictors import Predictor
 
 MOST_ROTATED = 1024
 MOST_MIXED = 64
@@ -29,6 +33,11 @@ def column_scales(variances: Tensor) -> Tensor:
     deviations = variances.sqrt()
     widest = float(deviations.max()) or 1.0
     return torch.where(deviations > 0, 4 * deviations, 1e-6 * widest).clamp(max=widest)
+
+
+def is_spatial(network: nn.Module, event: Sequence[int]) -> bool:
+    """Whether the network takes states in their own shape, which turning the axes would destroy."""
+    return len(event) > 1 and not isinstance(network, MLP)
 
 
 def _hats(clock: Tensor, count: int = KNOTS) -> Tensor:
@@ -55,6 +64,7 @@ class Preconditioned(Predictor):
         moments: Along each axis, the variances of source and target and their covariance, `(3, d)`.
         mixing: What the axes add to each other's regressions, `(times, d, heads · d)`, or None.
         trust: From 0 to 1 by time, head and axis; see `calibrate`. Training ignores it.
+        noise, dropped: What training recorded; see `Predictor`.
     """
 
     means: Tensor
@@ -75,8 +85,11 @@ class Preconditioned(Predictor):
         moments: Tensor,
         mixing: Tensor | None,
         trust: Tensor,
+        noise: Normal | None = None,
+        dropped: bool | None = None,
     ) -> None:
-        super().__init__(network, interpolant, predicts)
+        super().__init__(network, interpolant, predicts, noise=noise)
+        self.dropped = dropped
         self.predicts, self.event = list(predicts), tuple(means.shape[1:])
         names = "means", "scales", "axes", "moments", "mixing", "trust"
         for name, value in zip(names, (means, scales, axes, moments, mixing, trust), strict=True):
@@ -84,8 +97,8 @@ class Preconditioned(Predictor):
         if self.reference.sigma:
             # An axis much thinner than the noise takes shape only in the last moments of a path.
             variances = moments[:2][moments[:2] > 10 * FLOOR * moments[:2].max()]
-            noise = self.reference.transition(*interpolant.times)[1]
-            thinnest = float(variances.min()) / noise if len(variances) else 1.0
+            added = self.reference.transition(*interpolant.times)[1]
+            thinnest = float(variances.min()) / added if len(variances) else 1.0
             self.finest = min(max(thinnest / 30, 1e-9), self.finest)
             self.focus = min(2 * math.log(self.finest) / math.log(Field.finest), 4.0)
 
@@ -105,28 +118,39 @@ class Preconditioned(Predictor):
         """
         ends = [x.flatten(1).double() for x in (pairs.x0, pairs.x1)]
         means = torch.stack([x.mean(0) for x in ends])
+        event, spatial = pairs.x1.shape[1:], is_spatial(network, pairs.x1.shape[1:])
+        if spatial:  # one mean for each channel, and one scale
+            means = means.view(2, event[0], -1).mean(2).repeat_interleave(event[1:].numel(), 1)
         x0, x1 = (x - mean for x, mean in zip(ends, means, strict=True))
         scales, axes = torch.ones_like(means[0]), None
         if not interpolant.reference.sigma:
             scales = column_scales(x0.square().mean(0) + x1.square().mean(0))
         if pairs.noise is not None:
             scales = pairs.noise.variances().double().sqrt()
+        if spatial and pairs.noise is None:
+            scales = scales.max().expand_as(scales).clone()
         x0, x1 = x0 / scales, x1 / scales
-        if x0.shape[1] <= MOST_ROTATED:
+        if x0.shape[1] <= MOST_ROTATED and not spatial:
             spreads = [covariance(x.flatten(1) / scales) for x in scouts]
             axes = torch.linalg.eigh(torch.stack(spreads).sum(0))[1]
             x0, x1 = x0 @ axes, x1 @ axes
         moments = torch.stack([(x0 * x0).mean(0), (x1 * x1).mean(0), (x0 * x1).mean(0)])
+        if spatial:
+            moments = moments.mean(1, keepdim=True).expand_as(moments).clone()
         if pairs.noise is not None:
             means[0], moments[0], moments[2] = pairs.noise.mean.flatten(), 1, 0
         scale = float(moments.max()) or interpolant.reference.transition(*interpolant.times)[1]
         moments[:2] += FLOOR * (scale or 1.0)
         axes = None if axes is None else axes.float().contiguous()
-        means = means.view(2, *pairs.x1.shape[1:])
+        means = means.view(2, *event)
         trust = moments.new_ones(KNOTS, len(predicts) * len(scales)).float()
         field = cls(network, interpolant, predicts, means, scales, axes, moments, None, trust)
         # Full covariances are worth their noise only with many rows for each column.
-        if pairs.noise is None and len(scales) <= min(MOST_MIXED, min(map(len, scouts)) / 10):
+        if (
+            pairs.noise is None
+            and not spatial
+            and len(scales) <= min(MOST_MIXED, min(map(len, scouts)) / 10)
+        ):
             field.mixing = field._mixing(x0, x1)
         return field
 
@@ -169,22 +193,31 @@ class Preconditioned(Predictor):
     def ends(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         return self._enter(pairs.x0, self.means[0]), self._enter(pairs.x1, self.means[1])
 
-    def examples(self, x: Tensor, t: Tensor, truths: Sequence[Tensor]) -> Examples:
+    def run(self, inputs: Tensor, clock: Tensor, *given: Any, **named: Any) -> Tensor:
+        event = self.means.shape[1:]
+        inputs = inputs.view(-1, *event) if is_spatial(self.network, event) else inputs
+        return super().run(inputs, clock, *given, **named).flatten(1)
+
+    def regression(
+        self, x: Tensor, t: Tensor, truths: Sequence[Tensor], gain: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         inputs, fits = self._frame(x, t, self.heads)
         truth = [(y - slope * x) / spread for y, (slope, spread) in zip(truths, fits, strict=True)]
         # The plain squared error, but no axis is so thin that it is ignored.
         shares = [(spread / spread.amax(1, keepdim=True)).square() for _, spread in fits]
         weights = [0.7 * share / share.mean(1, keepdim=True) + 0.3 for share in shares]
-        clock = self.clock(t, x)
-        rest = torch.cat(truth, 1) - self._mixed(inputs, clock)
-        return Examples(inputs, clock, rest, torch.cat(weights, 1))
+        if gain is not None:
+            weights = [(gain[:, None].float() * fits[0][1]).square()]
+        rest = torch.cat(truth, 1) - self._mixed(inputs, self.clock(t, x))
+        return inputs, rest, torch.cat(weights, 1)
 
-    def predict(self, x: Tensor, t: Time, names: Sequence[str]) -> dict[str, Tensor]:
+    def predict(self, x: Tensor, t: Time, names: Sequence[str], **given: Any) -> dict[str, Tensor]:
         table = self.interpolant.table(t)
         centred = self._enter(x, self._mean(table["state"]))
         inputs, fits = self._frame(centred, t, names)
         clock = self.clock(t, x)
-        output = self.run(inputs, clock) * (_hats(clock) @ self.trust) + self._mixed(inputs, clock)
+        output = self.run(inputs, clock, **given) * (_hats(clock) @ self.trust)
+        output = output + self._mixed(inputs, clock)
         outputs = output.chunk(len(self.heads), 1)
         values = {}
         for name, (slope, spread) in zip(names, fits, strict=True):
@@ -202,7 +235,7 @@ class Preconditioned(Predictor):
         shape of one, and stopping early would lose that shape. So each output is judged at its
         own best scale, its held-out regression slope, and muted where that slope is near zero.
         """
-        output, hats = self.run(batch.inputs, batch.clock), _hats(batch.clock)
+        output, hats = self.run(batch.inputs, batch.clock, batch.context), _hats(batch.clock)
         agreement, power = (
             hats.view(rows, -1, KNOTS).mT
             @ (output * other * batch.weights).unflatten(0, (rows, -1))

@@ -1,16 +1,9 @@
-"""`Process`: what every solver returns, and how it is simulated.
+"""`Process`: what every solver returns."""
 
-A process moves by dX = drift dt + σ_t dB, and backward in time by its backward drift; the two
-are velocity ± (σ²/2)·score. Without noise both are the velocity.
-
-The ends of a span follow one policy. A field is never evaluated where it is singular: such a
-start is moved just inside the span, and such a stop is reached by a pinned last step, a jump to
-the field's own prediction of that end.
-"""
-
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,21 +11,17 @@ from torch import Generator, Tensor
 
 from driftbridge import checks
 from driftbridge.errors import InputError, MissingQuantityError
-from driftbridge.fields import Field, Piecewise, Solved
-from driftbridge.interpolants import Pinned, within
-from driftbridge.marginals import Marginal
-from driftbridge.numerics.integrate import METHODS, choose_method, march
+from driftbridge.fields import Field, Piecewise
+from driftbridge.guidance import Given
+from driftbridge.interpolants import rounding, within
+from driftbridge.likelihood import Likelihood, divergence, summarise
+from driftbridge.marginals import as_marginal
 from driftbridge.numerics.random import Seed, as_generator
 from driftbridge.numerics.tensors import as_points, as_state, as_time, as_times, per_row
+from driftbridge.simulation import Options, simulate
 
-MOST_VALUES = 2**31
-"""The most numbers that one call returns."""
-
-EVALUATIONS = 64
-"""Of the field, by default, when a fixed-step method crosses a whole span."""
-
-MARGIN = 1e-3
-"""The share of a span that is left out at a singular end."""
+MOST_VALUES = 2**30
+"""The most numbers that one call holds, its start included."""
 
 
 class Process:
@@ -41,14 +30,17 @@ class Process:
     Args:
         field: The dynamics. It brings the span of times and the reference.
         source: The law at the first time, or for a chain, at the start of each piece.
-            Only `sample` needs it.
+            `sample` and the likelihood need it. A `torch.distributions` object will do.
         report: What the solver chose and reached.
+
+    Attributes:
+        calls: How often the last simulation called the field, or its network, for each row.
     """
 
     def __init__(
         self,
         field: Field,
-        source: Marginal | Sequence[Marginal] | None = None,
+        source: Any = None,
         report: dict[str, Any] | None = None,
     ) -> None:
         if not isinstance(field, Field):
@@ -56,10 +48,19 @@ class Process:
         self.field, self.source, self.report = field, source, report or {}
         self.times, self.reference = field.times, field.reference
         self.pieces = field.pieces if isinstance(field, Piecewise) else [field]
-        self.sources = list(source) if isinstance(source, Sequence) else [source]
+        sources = source if isinstance(source, Sequence) else [source]
+        self.sources = [None if each is None else as_marginal(each) for each in sources]
+        self.calls = 0
 
     def __repr__(self) -> str:
         return f"Process({type(self.field).__name__}, {self.reference}, times={self.times})"
+
+    def given(self, context: Any, guidance: float = 1.0, interval: Any = None) -> "Process":
+        """The process conditioned on a class or a vector, or on one for each row.
+
+        `guidance` above 1 sharpens the condition, at all times or only within `interval`.
+        """
+        return Process(Given(self.field, context, guidance, interval), self.source, self.report)
 
     def drift(self, x: Any, t: Any) -> Tensor:
         """f + σu, the drift forward in time."""
@@ -94,12 +95,8 @@ class Process:
         """
         at = self.times[-1] if at is None else self.moment(at, "at")
         index = max(sum(knot < at for knot in self.times[: len(self.sources)]) - 1, 0)
-        source = self.sources[index]
-        if source is None:
-            raise InputError("This process has no source: pass source=, or use transport(x).")
-        checks.count(n, "n", most=MOST_VALUES // math.prod(self.field.event or (1,)))
         generator = as_generator(seed)
-        x = source.sample(n, generator)
+        x = self._start(index, n, generator)
         return self.transport(x, self.times[index], at, seed=generator, **options)
 
     def transport(
@@ -113,58 +110,135 @@ class Process:
         stop = self.times[-1] if stop is None else self.moment(stop, "stop")
         return self.paths(x, [start] if start == stop else [start, stop], **options)[-1]
 
-    def paths(
-        self,
-        x: Any,
-        times: Any = None,
-        *,
-        method: str | None = None,
-        steps: int | None = None,
-        tol: float = 1e-3,
-        seed: Seed = None,
-    ) -> Tensor:
+    def paths(self, x: Any, times: Any = None, *, seed: Seed = None, **options: Any) -> Tensor:
         """Paths from x at `times[0]`, recorded at `times`: `(time, batch, *event)`.
 
         Args:
             x: `(batch, *event)`. Gradients are kept only if it requires them.
             times: Rising or falling. By default 51 even times over the whole span.
-            method, tol: As for `integrate`. Left out, a solved bridge is drawn exactly,
-                other noisy processes take Heun steps, and the rest adaptive ones.
-            steps: For each piece of a chain.
             seed: For the noise.
+            options: `method`, `steps`, `tol` and `noise`; see `simulation.Options`.
         """
-        x = self.field.check(as_points(x))
+        x, settings = self.field.check(as_points(x)), Options(**options)
         if times is None:
             times = torch.linspace(self.times[0], self.times[-1], 51, dtype=torch.float64)
         times = as_times([self.moment(t, "time") for t in as_times(times)])
         checks.count(len(times) * x.numel(), "The size of the paths", most=MOST_VALUES)
-        exact = method is None and steps is None
-        method = choose_method(method, steps, noisy=self.reference.sigma > 0)
-        generator = as_generator(seed, x.device)
+        generator, place = as_generator(seed, x.device), {t: k for k, t in enumerate(times)}
         result = x.new_empty(len(times), *x.shape)
         result[0] = x
-        place = {t: index for index, t in enumerate(times)}
-        # A network's activations for this many rows stay in a CPU's cache.
-        most = max(32, min(12_000, 2**19 // x[0].numel())) * (1 if x.is_cpu else 32)
-        size = math.ceil(len(x) / math.ceil(len(x) / most))
         with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
-            for first in range(0, len(x), size):
-                state = x[first : first + size]
+            self.calls = 0
+            for rows in _chunks(x, 12_000):
+                state, calls = x[rows], 0
                 for piece, leg in self._legs(times):
-                    if exact and isinstance(piece, Solved):
-                        states = _draw_leg(piece, state, leg, generator)
-                    else:
-                        states = _step_leg(piece, state, leg, method, steps, tol, generator)
-                    for t, state in zip(leg[1:], states, strict=True):
+                    found = simulate(piece.rows(rows, len(x)), state, leg, settings, generator)
+                    calls += found.calls
+                    for t, state in zip(leg[1:], found.states[1:], strict=True):
                         if t in place:
-                            result[place[t], first : first + size] = state
+                            result[place[t], rows] = state
+                self.calls = max(self.calls, calls)
         return result
+
+    def log_prob(self, x: Any, at: float | None = None, **options: Any) -> Tensor:
+        """The log-density of each row, `(batch,)`. See `likelihood`."""
+        return self.likelihood(x, at, **options).log_prob
+
+    def likelihood(
+        self,
+        x: Any,
+        at: float | None = None,
+        *,
+        probes: int | None = None,
+        seed: Seed = None,
+        **options: Any,
+    ) -> Likelihood:
+        """The log-density of x at time `at`, by default the last, and its standard error.
+
+        It is differentiable in x and in the network's weights, unless gradients are off.
+
+        Args:
+            probes: Random vectors that estimate the divergence, or 0 for the exact one. By
+                default it is exact up to 64 dimensions.
+            options: As for `paths`.
+        """
+        x = self.field.check(as_points(x))
+        start, change = self._flow(x, at, True, probes, as_generator(seed, x.device), options)
+        return summarise(x, self._source_log_prob(start) + change)
+
+    def sample_with_likelihood(
+        self,
+        n: int,
+        at: float | None = None,
+        *,
+        probes: int | None = None,
+        seed: Seed = None,
+        **options: Any,
+    ) -> Likelihood:
+        """n draws and their log-densities, in one pass."""
+        generator = as_generator(seed)
+        start = self._start(0, n, generator)
+        x, change = self._flow(
+            start, at, False, probes, as_generator(generator, start.device), options
+        )
+        return summarise(x, self._source_log_prob(start) - change)
+
+    def _flow(
+        self,
+        x: Tensor,
+        at: float | None,
+        backward: bool,
+        probes: int | None,
+        generator: Generator,
+        options: dict[str, Any],
+    ) -> tuple[Tensor, Tensor]:
+        """x carried between the first time and `at`, and ∫ ∇·velocity dt along the way."""
+        settings = replace(Options(**options), tol=options.get("tol", 1e-4))
+        if self.reference.sigma or settings.noise or not hasattr(self.sources[0], "log_prob"):
+            raise MissingQuantityError(
+                "The likelihood needs a flow without noise whose source has a density, such as "
+                "db.Normal. A bridge between samples has none."
+            )
+        times = [self.times[0], self.times[-1] if at is None else self.moment(at, "at")]
+        weights = any(weight.requires_grad for weight in self.field.parameters())
+        graph = torch.is_grad_enabled() and (x.requires_grad or weights)
+        ends, changes, self.calls = [], [], 0
+        with torch.inference_mode(False), torch.set_grad_enabled(graph):
+            for rows in _chunks(x, 4096, 2**16):
+                state, calls = x[rows].clone(), 0
+                rate, change = divergence(state, probes, generator), state.new_zeros(len(state), 1)
+                for piece, leg in self._legs(times[::-1] if backward else times):
+                    found = simulate(
+                        piece.rows(rows, len(x)), state, leg, settings, generator, rate
+                    )
+                    assert found.integrals is not None
+                    state, change, calls = (
+                        found.states[-1],
+                        change + found.integrals[-1],
+                        calls + found.calls,
+                    )
+                ends.append(state)
+                changes.append(change)
+                self.calls = max(self.calls, calls)
+        return torch.cat(ends), torch.cat(changes)
+
+    def _source_log_prob(self, x: Tensor) -> Tensor:
+        return self.sources[0].log_prob(x.double())[:, None]  # type: ignore[union-attr]
+
+    def _start(self, index: int, n: int, generator: Generator) -> Tensor:
+        source = self.sources[index]
+        if source is None:
+            raise InputError("This process has no source: pass source=, or use transport(x).")
+        checks.count(n, "n", most=MOST_VALUES // 2 // math.prod(self.field.event or (1,)))
+        held = next(itertools.chain(self.field.parameters(), self.field.buffers()), None)
+        x = source.sample(n, generator)
+        return x if held is None else x.to(held.device)
 
     def moment(self, t: Any, name: str = "t") -> float:
         """t as a float within the span. What only rounding sets apart from a knot is that knot."""
         t = float(within(checks.number(t, name), self.times, name))
         knot = min(self.times, key=lambda knot: abs(knot - t))
-        return knot if abs(knot - t) <= 1e-12 * (self.times[-1] - self.times[0]) else t
+        return knot if abs(knot - t) <= rounding(self.times) else t
 
     def _legs(self, times: list[float]) -> Iterator[tuple[Field, list[float]]]:
         """Each piece that `times` pass through, with its share of them, cut at the knots."""
@@ -187,50 +261,9 @@ def chain(processes: Sequence[Process]) -> Process:
     return Process(field, source, {"pieces": [process.report for process in processes]})
 
 
-def _draw_leg(field: Solved, x: Tensor, times: list[float], generator: Generator) -> list[Tensor]:
-    """The states at `times[1:]`, exactly: draw the far end, then the reference pinned to it."""
-    forward, states = times[0] < times[-1], []
-    end = field.draw_end(x, times[0], "target" if forward else "source", generator)
-    for now, t in pairwise(times):
-        span, ends = (
-            ((now, field.times[-1]), (x, end)) if forward else ((field.times[0], now), (end, x))
-        )
-        (x,) = Pinned(field.reference, span).draw(*ends, t, seed=generator)
-        states.append(x)
-    return states
-
-
-def _step_leg(
-    field: Field,
-    x: Tensor,
-    times: list[float],
-    method: str,
-    steps: int | None,
-    tol: float,
-    generator: Generator,
-) -> list[Tensor]:
-    """The states at `times[1:]`, by time steps."""
-    forward, noisy = times[0] < times[-1], field.reference.sigma > 0
-    name, end = ("drift", "target") if forward else ("backward_drift", "source")
-    margin = MARGIN * (field.times[-1] - field.times[0])
-    if field.has(name) and not field.finite(name, times[0]):
-        gap = times[1] - times[0]
-        times = [times[0] + math.copysign(min(margin, abs(gap) / 2), gap), *times[1:]]
-    pinned = field.has(name) and not field.finite(name, times[-1])
-    if method == "adaptive":
-        grid = [times[-1] - math.copysign(margin, times[-1] - times[0])] if pinned else []
-    else:
-        whole = EVALUATIONS // len(METHODS[method].weights)
-        grid = field.grid(times[0], times[-1], steps, whole)
-    solution = march(
-        lambda x, t: (field.evaluate(x, t, name),),
-        x,
-        times,
-        grid,
-        method,
-        tol=tol,
-        noise=(lambda t: float(field.reference.noise(t))) if noisy else None,
-        pin=(lambda x, t: field.evaluate(x, t, end)) if pinned else None,
-        generator=generator,
-    )
-    return list(solution.states[1:])
+def _chunks(x: Tensor, rows: int, values: int = 2**19) -> list[slice]:
+    """Equal parts of a batch, small enough that a network's activations stay in a CPU's cache."""
+    values = values // 4 if x.ndim >= 4 else values  # convolutions widen each pixel the most
+    most = max(8, min(rows, values // x[0].numel())) * (1 if x.is_cpu else 32)
+    size = math.ceil(len(x) / math.ceil(len(x) / most))
+    return [slice(first, first + size) for first in range(0, len(x), size)]

@@ -18,5 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             app(arguments, prog_name="driftbridge")
         except (DriftbridgeError, OSError) as error:
             sys.exit(f"Error: {error}")
-        except MemoryError:
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "memory" not in str(error):  # as torch says it
+                raise
             sys.exit("Error: there is not enough memory. Ask for fewer rows at a time.")

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,6 +28,27 @@ Steps = Annotated[
 ]
 
 
+Given = Annotated[
+    str | None,
+    typer.Option(metavar="LABEL", help="The class, or numbers with commas, to condition on."),
+]
+
+BATCH_VALUES = 2**21
+"""Numbers sampled and written at a time."""
+
+
+def _names(text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",")]
+
+
+def _check_apart(output: Path, rows: str) -> None:
+    from driftbridge.data.tables import split_path
+
+    source = split_path(rows)[0]
+    if output.exists() and source.exists() and output.samefile(source):
+        raise db.InputError(f"The output {output} is the input. Choose another name.")
+
+
 def _version(wanted: bool) -> None:
     if wanted:
         print(f"driftbridge {db.__version__}")
@@ -48,7 +69,8 @@ def fit(
     data: Annotated[
         str,
         typer.Argument(
-            metavar="DATA", help="A .csv, .tsv, .npy or .npz file, with a sample in each row."
+            metavar="DATA",
+            help="A .csv, .tsv, .npy or .npz file of samples in rows, or a folder of images.",
         ),
     ],
     output: Annotated[
@@ -59,6 +81,10 @@ def fit(
     ] = None,
     time: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column that holds each row's time.")
+    ] = None,
+    label: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN,…", help="What to condition a flow on: classes, or numbers."),
     ] = None,
     sigma: Annotated[
         float | None,
@@ -77,13 +103,28 @@ def fit(
         typer.Option(metavar="A,B,…", help="The features.  [default: numbers that are not ids]"),
     ] = None,
     method: Annotated[
-        str | None, typer.Option(metavar="M", help="neural or gaussian.  [default: neural]")
+        str | None,
+        typer.Option(
+            metavar="M",
+            help="neural; for a bridge gaussian; for a flow optimal, reflow or meanflow.",
+        ),
     ] = None,
     steps: Annotated[
         int | None,
         typer.Option(
             min=1, metavar="N", help="Training steps in each span.  [default: from the data]"
         ),
+    ] = None,
+    network: Annotated[
+        str | None, typer.Option(metavar="NAME", help="mlp, unet or transformer.")
+    ] = None,
+    size: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Pixels on an image's longer side.  [default: at most 64]"),
+    ] = None,
+    guided: Annotated[
+        float | None,
+        typer.Option(min=1, metavar="W", help="Learn guidance from 1 to W, to sample in one pass."),
     ] = None,
     seed: Seed = 0,
 ) -> None:
@@ -92,24 +133,28 @@ def fit(
     from driftbridge.store import check_destination
 
     check_destination(output)
-    names = None if columns is None else [name.strip() for name in columns.split(",")]
+    options: dict[str, Any] = {} if guided is None else {"guided": (1, guided)}
     model = db.fit(
         data,
         target,
         time=time,
         sigma=sigma,
         paired=paired,
-        columns=names,
+        label=_names(label) if label and "," in label else label,
+        columns=_names(columns),
+        network=network,
+        size=size,
         method=method,
         steps=steps,
         seed=seed,
+        **options,
     )
-    figures = {"samples.png": db.plot.samples(model), "paths.png": db.plot.paths(model)}
     model.save(output)
-    for name, figure in figures.items():
+    print(f"{model.report}\n\nSaved in {output}.")
+    for name, draw in (("samples.png", db.plot.samples), ("paths.png", db.plot.paths)):
         with replacing(output / name) as draft:
-            figure.savefig(draft)
-    print(f"{model.report}\n\nSaved in {output}, with the pictures {' and '.join(figures)}.")
+            draw(model).savefig(draft)
+        print(f"Drew {output / name}.")
 
 
 @app.command()
@@ -120,15 +165,79 @@ def sample(
     at: Annotated[
         str | None, typer.Option(metavar="T", help="Their time.  [default: the last]")
     ] = None,
+    given: Given = None,
+    guidance: Annotated[
+        float, typer.Option(min=0, metavar="W", help="Above 1, more typical of the label.")
+    ] = 1.0,
+    noise: Annotated[
+        float, typer.Option(min=0, metavar="W", help="Sample a flow by its SDE with this noise.")
+    ] = 0.0,
     steps: Steps = None,
     seed: Seed = None,
 ) -> None:
-    """Draw new rows, at any time in the fitted span."""
-    from driftbridge.data.output import check_output, write
+    """Draw new rows, at any time in the fitted span.
 
-    check_output(output)
-    write(db.load(run).sample(n, at, steps=steps, seed=seed), output)
-    print(f"Wrote {n:,} rows to {output}.")
+    For images, the output may also be a folder, for PNG files and a contact sheet, or one PNG
+    file, for the sheet alone.
+    """
+    from driftbridge.data import images
+    from driftbridge.data.output import ARRAYS, check_output, write_batches
+    from driftbridge.numerics.random import as_generator
+
+    model, suffix = db.load(run), output.suffix.lower()
+    schema, generator = model.schema, as_generator(seed)
+    if given is not None:
+        model = model.given(given, guidance)
+    elif guidance != 1:
+        raise db.InputError("--guidance needs a label to guide toward: add --given.")
+    size = max(1, BATCH_VALUES // len(schema.constants))
+    batches = (
+        model.sample(min(size, n - first), at, steps=steps, noise=noise, seed=generator)
+        for first in range(0, n, size)
+    )
+    if schema.image and suffix == ".png":
+        if n > min(size, 1000):
+            raise db.InputError(
+                f"One sheet holds at most {min(size, 1000)} images. Lower -n, or name a folder."
+            )
+        images.write_sheet(schema.pixels(next(batches)), output)
+    elif schema.image and (not suffix or output.is_dir()):
+        images.check_folder(output)
+        images.write_images(map(schema.pixels, batches), output)
+    else:
+        check_output(output)
+        if schema.columns and suffix in ARRAYS:  # the features alone
+            batches = (batch.iloc[:, : len(schema.columns)] for batch in batches)
+        write_batches(batches, n, output)
+    print(f"Wrote {n:,} {'images' if schema.image else 'rows'} to {output}.")
+
+
+@app.command()
+def score(
+    run: Run,
+    rows: Annotated[str, typer.Argument(metavar="ROWS", help="A table, or a folder of images.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="For each row's score.")
+    ] = None,
+    given: Given = None,
+    seed: Seed = 0,
+) -> None:
+    """Give the log-density of rows under a flow."""
+    from driftbridge.data.output import ARRAYS, check_output, write
+
+    if output is not None:
+        check_output(output)
+        _check_apart(output, rows)
+    model = db.load(run)
+    scores = (model if given is None else model.given(given)).likelihood(rows, seed=seed)
+    if output is not None:
+        write(scores["log_prob"] if output.suffix.lower() in ARRAYS else scores, output)
+    for name, unit in (("log_prob", "nats a row"), ("bits_per_dim", "bits a dimension")):
+        if name in scores:
+            print(
+                f"{scores[name].mean():.4f} ± {scores[name].sem():.4f} {unit}, over "
+                f"{len(scores):,} rows"
+            )
 
 
 @app.command()
@@ -153,12 +262,11 @@ def transport(
 ) -> None:
     """Carry rows, seen or not, forward or backward in time."""
     from driftbridge.data.output import check_output, write
-    from driftbridge.data.tables import read, split_path
 
     check_output(output)
-    model, table = db.load(run), read(rows)
-    if output.exists() and output.samefile(split_path(rows)[0]):
-        raise db.InputError(f"The output {output} is the input. Choose another name.")
+    _check_apart(output, rows)
+    model = db.load(run)
+    table = model.read(rows)
     result = model.transport(table, start, stop, steps=steps, seed=seed)
     if table.kind == "frame" and output.suffix.lower() in (".npy", ".npz"):
         result = result.iloc[:, model.schema.locate(table)]

@@ -12,7 +12,7 @@ import pandas as pd
 from driftbridge.errors import InputError
 
 _STAMP = re.compile(
-    r"([^\W\d_]*)[\s_.:]*?([-+−]?)\s*(\d+(?:[.,]\d+)?(?:e[-+]?\d+)?)[\s_]*([^\W\d_]*)\.?"
+    r"(?:([^\W\d_]+)[\s_.:]*)?([-+−]?)\s*((?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)[\s_]*([^\W\d_]*)\.?"
 )
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 _SPELLINGS = {
@@ -32,10 +32,12 @@ class Clock:
     Attributes:
         unit: The word that the times were written with, if any.
         origin: If they were dates, the first one. Times then count days from it.
+        dashed: Whether all were written like "day-3", so that the dash is no minus.
     """
 
     unit: str = ""
     origin: str | None = None
+    dashed: bool = False
 
     def read(self, value: Any, name: str) -> Any:
         """One time on this clock. Numbers pass through, as do None and whatever is not a label."""
@@ -43,7 +45,7 @@ class Clock:
             isinstance(value, str | np.datetime64 | np.timedelta64) or hasattr(value, "isoformat")
         ):
             return value
-        return float(self.adopt(*read_times(pd.Series([value]), lambda _: name), name)[0])
+        return float(self.adopt(*read_times(pd.Series([value]), lambda _: name, self), name)[0])
 
     def adopt(self, times: np.ndarray, clock: "Clock", name: str) -> np.ndarray:
         """Times on another clock, moved to this one."""
@@ -61,8 +63,10 @@ class Clock:
         return f"in units of {self.unit!r}" if self.unit else "plain numbers"
 
 
-def read_times(column: pd.Series, where: Callable[[int], str]) -> tuple[np.ndarray, Clock]:
-    """A time for each row. `where` describes a row's place, for errors."""
+def read_times(
+    column: pd.Series, where: Callable[[int], str], known: Clock | None = None
+) -> tuple[np.ndarray, Clock]:
+    """A time for each row. `where` describes a row's place; `known` is a model's clock."""
     codes, found = pd.factorize(
         column.replace([np.inf, -np.inf], np.nan) if column.dtype.kind == "f" else column
     )
@@ -84,7 +88,7 @@ def read_times(column: pd.Series, where: Callable[[int], str]) -> tuple[np.ndarr
     texts = labels.astype(str).str.strip()
     stamps = [_STAMP.fullmatch(text.lower()) for text in texts]
     if all(stamps) and not _packed_dates(texts):
-        times, clock = _stamps([stamp.groups() for stamp in stamps if stamp], refuse)
+        times, clock = _stamps([stamp.groups("") for stamp in stamps if stamp], refuse, known)
     elif 2 * sum(map(bool, stamps)) >= len(stamps) and not all(stamps):
         raise refuse(stamps.index(None), "which is not a time like the others. Correct it.")
     else:
@@ -97,19 +101,22 @@ def _packed_dates(texts: pd.Index) -> bool:
 
 
 def _stamps(
-    parts: list[tuple[str, ...]], refuse: Callable[[int, str], InputError]
+    parts: list[tuple[str, ...]], refuse: Callable[[int, str], InputError], known: Clock | None
 ) -> tuple[np.ndarray, Clock]:
     # In "day-3" throughout, the dash joins; among "day0" and "day3", it is a minus.
     joined = all(before and sign == "-" for before, sign, _, _ in parts)
+    joined = joined and (known is None or known.dashed)
     values = np.array([float(digits.replace(",", ".")) for _, _, digits, _ in parts])
     values *= [-1 if sign in ("-", "−") and not joined else 1 for _, sign, _, _ in parts]
     units = [_SPELLINGS.get(after or before, after or before) for before, _, _, after in parts]
     distinct = set(filter(None, units))
     if len(distinct) <= 1:
-        return values, Clock(next(iter(distinct), ""))
+        return values, Clock(next(iter(distinct), ""), None, joined)
     if all(unit in _SECONDS for unit, value in zip(units, values, strict=True) if unit or value):
         least = min(distinct, key=_SECONDS.__getitem__)
-        return values * [_SECONDS[unit or least] / _SECONDS[least] for unit in units], Clock(least)
+        return values * [_SECONDS[unit or least] / _SECONDS[least] for unit in units], Clock(
+            least, None, joined
+        )
     odd = next(index for index, unit in enumerate(units) if unit != units[0])
     raise refuse(odd, "which is on another scale than the first time. Write all in one unit.")
 

@@ -1,7 +1,10 @@
 """The data of a fit, as snapshots: one cloud of points for each time."""
 
+import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,29 +14,63 @@ from torch import Tensor
 
 from driftbridge import checks
 from driftbridge.data.clock import Clock, read_times
+from driftbridge.data.images import ImageFolder
+from driftbridge.data.labels import Labels
 from driftbridge.data.schema import Schema, is_single
 from driftbridge.data.tables import Table, read
 from driftbridge.errors import InputError
+from driftbridge.numerics.tensors import is_image
 
 MOST_TIMES = 500
 
 
 @dataclass(frozen=True)
 class Snapshots:
-    """Clouds of states at rising times, the layout they came in, and the columns not used."""
+    """Clouds of states at rising times, the layout they came in, and the columns not used.
 
-    clouds: list[Tensor]
+    A flow's one cloud may be lazy `Rows`, and may have a context for each row.
+    """
+
+    clouds: list[Any]
     times: list[float]
     schema: Schema
     left_out: dict[str, str]
+    context: Tensor | None = None
 
 
-def gather(data: Any, target: Any, time: Any, columns: Sequence[Any] | None) -> Snapshots:
+def gather(
+    data: Any,
+    target: Any,
+    time: Any,
+    columns: Sequence[Any] | None,
+    label: Any = None,
+    size: int | None = None,
+) -> Snapshots:
     """One data set (at time 1), two (at 0 and 1), or one that `time` splits."""
     if target is not None and time is not None:
         raise InputError("Give either a target or a time column, not both.")
-    table = read(data, "data")
-    stamps, clock, skip = (None, Clock(), None) if time is None else _times(table, time)
+    flow = target is None and time is None
+    if label is not None and not flow:
+        raise InputError("A label conditions a flow, and cannot go with a target or a time column.")
+    if is_folder(data) and flow and label is None and columns is None:
+        return _from_folder(ImageFolder(Path(data).expanduser(), size))
+    if size is not None or is_folder(data):
+        raise InputError(
+            "A folder of images is fitted alone, with its subfolders as classes, and size is "
+            "only for that."
+        )
+    table, skip = read(data, "data"), list[int]()
+    stamps, clock, time_name, labels, context = None, Clock(), None, None, None
+    if time is not None:
+        side, skip, found = table.side(time, "time")
+        if side.frame.shape[1] != 1:
+            raise InputError("time must be one column.")
+        stamps, clock = read_times(side.frame.iloc[:, 0], lambda row: side.where(row, 0))
+        time_name = found[0] if found else None
+    if label is not None:
+        side, skip, found = table.side(label, "label")
+        labels = Labels.of(side, found)
+        context = labels.read(side)
     places, left_out = _features(table, columns, skip)
     names = [str(name) for name in table.frame.columns[places]] if table.named else None
     values = table.numbers(places)
@@ -48,37 +85,71 @@ def gather(data: Any, target: Any, time: Any, columns: Sequence[Any] | None) -> 
         )
     else:
         times, parts = np.array([1.0]), [values]
-    whole = table.event is not None and len(places) == table.frame.shape[1]
-    active, constants = _arrange(parts)
+    event = (
+        list(table.event) if table.event and len(places) == table.frame.shape[1] else [len(places)]
+    )
+    if flow and (image := _image_shape(event)):
+        layout = _image_layout(
+            event, image, [values.min(), values.max()], bool((values % 1 == 0).all())
+        )
+    else:
+        active, constants = _arrange(parts)
+        layout = {"active": torch.from_numpy(active), "constants": torch.from_numpy(constants)}
     schema = Schema(
         kind=table.kind,
         columns=names,
-        event=list(table.event or ()) if whole else [len(places)],
+        event=event,
         single=is_single(table, places),
-        active=torch.from_numpy(active),
-        constants=torch.from_numpy(constants),
-        time=None if skip is None else str(table.frame.columns[skip]),
+        time=time_name,
         clock=clock,
+        places=None if places == list(range(table.frame.shape[1])) else places,
+        width=table.frame.shape[1],
+        labels=labels,
+        **layout,
     )
-    return Snapshots([schema.encode(part) for part in parts], times.tolist(), schema, left_out)
+    return Snapshots(
+        [schema.encode(part) for part in parts], times.tolist(), schema, left_out, context
+    )
 
 
-def _times(table: Table, time: Any) -> tuple[np.ndarray, Clock, int | None]:
-    """Each row's time, from a column, from another array of an npz file, or as given."""
-    if isinstance(time, str | int) and time not in table.beside:
-        (place,) = table.require([time])
-        return *read_times(table.frame.iloc[:, place], lambda row: table.where(row, place)), place
-    given = table.beside[time] if isinstance(time, str) else time
-    given = given.detach().cpu().numpy() if isinstance(given, Tensor) else given
-    if np.shape(given) not in ((len(table.frame),), (len(table.frame), 1)):
-        raise InputError(
-            f"time must name a column or hold one value for each of the {len(table.frame):,} rows "
-            f"of {table.name}, but has shape {np.shape(given)}."
+def is_folder(data: Any) -> bool:
+    """Whether `data` is the path of a folder."""
+    return isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir()
+
+
+def _from_folder(folder: ImageFolder) -> Snapshots:
+    image, labels, context = list(folder.shape[1:]), None, None
+    event = image[1:] if image[0] == 1 else [*image[1:], 3]
+    if folder.labels is not None and len(set(folder.labels)) > 1:
+        side = Table(
+            pd.DataFrame({"label": pd.Categorical(folder.labels)}), str(folder.folder), "frame"
         )
-    column = given if isinstance(given, pd.Series) else pd.Series(np.ravel(given))
-    # As in fit(frame, time=frame["day"]): that column is the clock, not a feature.
-    skip = table.find(column.name) if table.named and column.name is not None else None
-    return *read_times(column, lambda row: f"time, row {row} (counting from 0),"), skip
+        labels = Labels.of(side, ["label"])
+        context = labels.read(side)
+    layout = _image_layout(event, image, [0, 255], whole=True)
+    schema = Schema("array", None, event, True, time=None, clock=Clock(), labels=labels, **layout)
+    return Snapshots([folder], [1.0], schema, {}, context)
+
+
+def _image_shape(event: list[int]) -> list[int] | None:
+    """(channels, height, width), if rows are images with their channels first, last or absent."""
+    shapes = [[1, *event]] if len(event) == 2 else [event, event[-1:] + event[:-1]]
+    return next(filter(is_image, shapes), None)
+
+
+def _image_layout(
+    event: list[int], image: list[int], shades: list[Any], whole: bool
+) -> dict[str, Any]:
+    places = torch.arange(math.prod(event)).view(event)
+    places = places.permute(2, 0, 1) if len(event) == 3 and event != image else places
+    constants = torch.full((places.numel(),), torch.nan, dtype=torch.float64)
+    return {
+        "active": places.flatten(),
+        "constants": constants,
+        "image": image,
+        "shades": list(map(float, shades)),
+        "whole": whole,
+    }
 
 
 def _check_course(table: Table, times: np.ndarray, counts: np.ndarray) -> None:
@@ -95,15 +166,15 @@ def _check_course(table: Table, times: np.ndarray, counts: np.ndarray) -> None:
 
 
 def _features(
-    table: Table, columns: Sequence[Any] | None, skip: int | None
+    table: Table, columns: Sequence[Any] | None, skip: list[int]
 ) -> tuple[list[int], dict[str, str]]:
     if columns is None:
         places, left_out = table.features(skip)
         table.require(list(table.frame.columns[places]))  # refuses repeated names
         return places, left_out
     places = table.require([columns] if isinstance(columns, str) else list(columns))
-    if not places or skip in places or len(set(places)) < len(places):
-        raise InputError("columns must name each feature once, and not the time column.")
+    if not places or set(skip) & set(places) or len(set(places)) < len(places):
+        raise InputError("columns must name each feature once, and not the time or the label.")
     return places, {}
 
 
@@ -112,7 +183,7 @@ def _matching(
 ) -> np.ndarray:
     """The target's features, in the order of the source's."""
     other = read(target, "target")
-    places, _ = _features(other, columns, None)
+    places, _ = _features(other, columns, [])
     if names is not None and other.named:
         shared = other.require(names)
         if extra := [other.frame.columns[p] for p in places if p not in shared]:

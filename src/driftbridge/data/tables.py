@@ -3,8 +3,8 @@
 import os
 import re
 import zipfile
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +13,15 @@ import pandas as pd
 from torch import Tensor
 
 from driftbridge import checks
+from driftbridge.data.names import ID, NUMBERING, UNNAMED, key
 from driftbridge.data.text import read_text
 from driftbridge.errors import InputError
 from driftbridge.numerics.tensors import as_state
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", "")
 
-_ID = re.compile(
-    r"(?i:id|idx|index|row|rowid|rownames?|uid|barcode|no\.?|nr\.?|#|level_0|"
-    r".*[ _.-](id|idx|index|no\.?|number)|id[ _.-].*|"
-    r"(cell|sample|subject|patient)(id)?)|.*[a-z]I[dD]"
-)
-_UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.1")
 _DECORATED = re.compile(r"[-+−(]?[$€£]? ?[-+−]?\d[\d.,'’\s]*[%$€£)]?")
 _DOTTED_DATE = re.compile(r"\d{1,2}\.\d{1,2}\.\d{2}(\d{2})?")
-
-
-def key(name: object) -> str:
-    """A column's name as it is compared: letter case and spacing do not count."""
-    return " ".join(str(name).split()).casefold()
 
 
 @dataclass
@@ -88,6 +78,45 @@ class Table:
             )
         return [place for place in places if place is not None]
 
+    def side(self, given: Any, option: str) -> tuple["Table", list[int], list[str] | None]:
+        """Values that go with the rows, such as times: named columns, an npz array or an array.
+
+        Returns them as a table, with the places and the names of the columns that hold them.
+        """
+        single = isinstance(given, str | int)
+        names: Any = [given] if single else given
+        listed = isinstance(given, list | tuple) and len(given) != len(self.frame)
+        if isinstance(given, str) and given in self.beside:
+            values = self.beside[given]
+        elif single or (listed and all(isinstance(name, str) for name in given)):
+            places = self.require(names)
+            part = replace(self, frame=self.frame.iloc[:, places], beside={})
+            return part, places, [str(name) for name in part.frame.columns]
+        else:
+            values, names = (
+                given.detach().cpu().numpy() if isinstance(given, Tensor) else given,
+                None,
+            )
+        if np.ndim(values) not in (1, 2) or len(values) != len(self.frame):
+            raise InputError(
+                f"{option} must name a column or hold one value for each of the "
+                f"{len(self.frame):,} "
+                f"rows of {self.name}, but has shape {np.shape(values)}."
+            )
+        frame = pd.DataFrame(values).reset_index(drop=True)
+        # As in time=frame["day"]: a column that holds these very values is not a feature too.
+        first = self.frame.iloc[:1].to_numpy()[0]
+        places = [
+            int(place)
+            for _, column in frame.items()
+            for place in np.flatnonzero(first == column.iloc[:1].to_numpy(object))
+            if self.kind == "frame"
+            and (self.frame.iloc[:, place].to_numpy() == column.to_numpy()).all()
+        ]
+        if len(places) == frame.shape[1]:
+            names = [str(name) for name in self.frame.columns[places]]
+        return Table(frame, option, "frame"), places, names
+
     def where(self, row: int, place: int) -> str:
         """A cell's position, as its owner would look it up."""
         column = self.frame.columns[place]
@@ -95,16 +124,16 @@ class Table:
         label = self.frame.index[row : row + 1].tolist()[0]
         return f"{self.name}, row {label!r}, column {column}"
 
-    def features(self, skip: int | None = None) -> tuple[list[int], dict[str, str]]:
+    def features(self, skip: Collection[int] = ()) -> tuple[list[int], dict[str, str]]:
         """The places of the measurements, and why each other column is left out."""
         places, left_out = [], {}
         if self.kind != "frame":
-            places = [place for place in range(self.frame.shape[1]) if place != skip]
+            places = [place for place in range(self.frame.shape[1]) if place not in skip]
         else:
             for place, (name, column) in enumerate(self.frame.items()):
-                if place != skip and (reason := self._reason_to_skip(place, name, column)):
+                if place not in skip and (reason := self._reason_to_skip(place, name, column)):
                     left_out[str(name) or f"column {place + 1}"] = reason
-                elif place != skip:
+                elif place not in skip:
                     places.append(place)
         if not places:
             found = ", ".join(
@@ -121,7 +150,7 @@ class Table:
         """The given columns as finite floats, `(rows, columns)`."""
         part = self.frame.iloc[:, list(places)]
         if not all(dtype.kind in "iufb" for dtype in part.dtypes):
-            part = pd.concat([self._parse(column) for _, column in part.items()], axis=1)
+            part = pd.concat([self.parse(column) for _, column in part.items()], axis=1)
         values = np.ascontiguousarray(part.to_numpy(dtype=np.float64, na_value=np.nan))
         if not (finite := np.isfinite(values)).all():
             row, column = divmod(int(np.argmin(finite)), finite.shape[1])
@@ -136,7 +165,8 @@ class Table:
             )
         return values
 
-    def _parse(self, column: pd.Series) -> pd.Series:
+    def parse(self, column: pd.Series) -> pd.Series:
+        """A column as numbers, with NaN for any text that is not one."""
         if column.dtype.kind in "iufb":
             return column
         text = column.astype(str).str.strip().str.replace("−", "-")
@@ -145,7 +175,7 @@ class Table:
         return pd.to_numeric(text, errors="coerce")
 
     def _reason_to_skip(self, place: int, name: object, column: pd.Series) -> str | None:
-        if isinstance(name, str) and _UNNAMED.fullmatch(name) and (name or not place):
+        if isinstance(name, str) and UNNAMED.fullmatch(name) and (name or not place):
             return "an index"
         if column.dtype.kind == "f" and (first := column.iat[0]) is not pd.NA and first % 1 > 0:
             return None  # the usual case, settled quickly
@@ -154,17 +184,18 @@ class Table:
             return "empty"
         if column.dtype.kind in "bMm" or isinstance(column.dtype, pd.CategoricalDtype):
             return "not numbers"
-        is_id = isinstance(name, str) and bool(_ID.fullmatch(name))
+        numbering = NUMBERING.fullmatch(str(name)) and present.nunique() > len(present) / 5
+        is_id = bool(ID.fullmatch(str(name)) or numbering)
         if column.dtype.kind not in "iuf":
             # Mostly numbers, even as "12%", is a measurement with slips: `numbers` names them.
             sample = present.iloc[:: max(1, len(present) // 500)].astype(str).str.strip()
             dressed = sample.str.fullmatch(_DECORATED) & ~sample.str.fullmatch(_DOTTED_DATE)
             known = ~sample.str.fullmatch(r"(?i)nan|#?n/?a|null|none|-")
-            if 2 * (self._parse(sample).notna() | dressed)[known].sum() <= known.sum():
+            if 2 * (self.parse(sample).notna() | dressed)[known].sum() <= known.sum():
                 return "an id" if is_id else "text"
             if sample.str.fullmatch(r"0\d+").any() and sample.str.fullmatch(r"\d+").all():
                 return "an id"
-        values = self._parse(present).dropna().to_numpy(dtype=float)
+        values = self.parse(present).dropna().to_numpy(dtype=float)
         if not len(values) or (values % 1 != 0).any():
             return None
         counts = (
@@ -194,7 +225,11 @@ def read(source: Any, name: str = "data") -> Table:
 def split_path(text: str) -> tuple[Path, str | None]:
     """A file, and the array named in "file.npz:array" if there is one."""
     head, _, array = text.rpartition(":")
-    return (Path(head), array) if head.lower().endswith(".npz") else (Path(text), None)
+    return (
+        (Path(head).expanduser(), array)
+        if head.lower().endswith(".npz")
+        else (Path(text).expanduser(), None)
+    )
 
 
 def _from_array(source: Any, name: str) -> Table:

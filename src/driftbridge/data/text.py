@@ -7,21 +7,25 @@ data start. Pandas then reads the body.
 import csv
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
+from typing import IO
 
 import pandas as pd
 
+from driftbridge.data.names import ID
 from driftbridge.errors import InputError
 
 ENCODING = "utf-8-sig"
 DELIMITERS = ("\t", ";", "|", ",", " ")
-SAMPLED_LINES = 200
+SAMPLED_LINES, SAMPLED_BYTES = 200, 2**17
 
 _NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _MISSING = re.compile(r"|[-+]?(nan|inf|infinity)|#?n/?a|null|none", re.IGNORECASE)
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average|median):?", re.IGNORECASE)
+_CODE = re.compile(r"0\d+|\d{16,}")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
@@ -49,15 +53,23 @@ def read_text(path: Path) -> Text:
     """The table in a CSV, TSV or similar file."""
     try:
         with path.open(encoding=ENCODING, newline="") as handle:
-            lines = list(islice(handle, SAMPLED_LINES))
+            lines = handle.readlines(SAMPLED_BYTES)[:SAMPLED_LINES]
+            lines += islice(handle, max(0, 8 - len(lines)))
         if not any(line.strip(" \t\r\n,;|") for line in lines):
             raise InputError(f"{path} is empty.")
-        layout = max((_layout(lines, mark) for mark in DELIMITERS), key=lambda found: found.merit)
+        marks = [mark for mark in DELIMITERS if mark in "".join(lines) or mark == ";"]
+        # Under a delimiter that it lacks, a wide line is one field, too long for the csv module.
+        widest = max(lines, key=len)
+        marks = [
+            m for m in marks if max(map(len, widest.split(m))) < csv.field_size_limit()
+        ] or marks
+        layout = max((_layout(lines, mark) for mark in marks), key=lambda found: found.merit)
         decimal = _decimal_mark(layout, path)
         body = layout.rows[layout.start :]
-        # Codes such as 007 must come back as they were written.
-        coded = {j for row in body for j, cell in enumerate(row) if re.fullmatch(r"0\d+", cell)}
-        verbatim = [j for j in range(layout.width) if j not in layout.numeric or j in coded]
+        # Ids, and codes such as 007, must come back as they were written.
+        coded = {j for row in body for j, cell in enumerate(row) if _CODE.fullmatch(cell)}
+        coded |= {j for j, name in enumerate(layout.header or ()) if ID.fullmatch(name)}
+        verbatim = set(range(layout.width)) - set(layout.numeric) | coded
         frame = pd.read_csv(
             path,
             encoding=ENCODING,
@@ -98,14 +110,14 @@ def read_text(path: Path) -> Text:
     return Text(frame.loc[:, ~empty], layout.header is not None, decimal)
 
 
-def write_text(frame: pd.DataFrame, path: Path, *, header: bool, delimiter: str) -> None:
+def write_text(frame: pd.DataFrame, handle: IO[bytes], *, header: bool, delimiter: str) -> None:
     """Write a table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     frame = frame.copy(deep=False)
     for position, (_, column) in enumerate(frame.items()):
         if not pd.api.types.is_numeric_dtype(column):
             frame.isetitem(position, column.map(_guard, na_action="ignore"))
     names = [_guard(name) for name in frame.columns] if header else False
-    frame.to_csv(path, sep=delimiter, header=names, index=False, lineterminator="\n")
+    frame.to_csv(handle, sep=delimiter, header=names, index=False, lineterminator="\n")
 
 
 def _guard(cell: object) -> object:
@@ -148,7 +160,9 @@ def _layout(lines: list[str], delimiter: str) -> _Layout:
     def is_data(index: int) -> bool:
         cells = [rows[index][j] for j in numeric if j < len(rows[index])]
         numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
-        words = [cell for cell in cells if cell not in numbers and not _MISSING.fullmatch(cell)]
+        words = [
+            cell for cell in cells if not _NUMBER.fullmatch(cell) and not _MISSING.fullmatch(cell)
+        ]
         if words:  # a row with a slip in it, unless its numbers could be names
             return (
                 len(numbers) >= len(words)
@@ -178,19 +192,33 @@ def _layout(lines: list[str], delimiter: str) -> _Layout:
         header[0] = header[0].removeprefix("# ")
         while len(header) > width and not header[-1]:
             header.pop()
+    firsts = [row[0] for row in late if row]
+    measured = 0 in numeric and not (
+        all(map(str.isdigit, firsts)) and len(set(firsts)) == len(firsts)
+    )
     fits = header is None or len(header) == width
+    if header is not None and len(header) < width and measured and any(row[-1] for row in late):
+        header = None  # a title: it could lack only the name of an index
     if header is not None:
         # R leaves out the name of its index; a trailing delimiter leaves out the last one.
         short = [""] * (width - len(header))
         header = short + header if any(row[-1] for row in late) else header + short
         width = len(header)
     share = sum(counts) / max(1, len(late) * len(counts) - sum(blanks))
-    return _Layout(delimiter, rows, width, numeric, start, header, (share, fits, width > 1))
+    texts = (cell for row in late for cell in row if not _NUMBER.fullmatch(cell))
+    if delimiter == " " and any(re.search(r"[,;|\t]", cell) for cell in texts):
+        share = 0  # the spaces are inside the cells of some other table
+    agreed = share > 0 and header is not None and fits and width > 1
+    return _Layout(delimiter, rows, width, numeric, start, header, (agreed, share, fits, width > 1))
 
 
 def _numbered(row: list[str], numeric: list[int], body: list[list[str]]) -> bool:
     """Whether a first row of numbers names the columns: 0, 1, 2, … as pandas writes, or years."""
     columns = [j for j in numeric if j < len(row) and (row[j] or j)]
+    if any(ID.fullmatch(row[j]) for j in set(range(len(row))) - set(numeric)) or _apart(
+        row, columns, body
+    ):
+        return True
     if not all(row[j].isdigit() for j in columns):
         return False
     names = [int(row[j]) for j in columns]
@@ -198,6 +226,26 @@ def _numbered(row: list[str], numeric: list[int], body: list[list[str]]) -> bool
     if names == list(range(len(names))):
         return fractions or len(names) >= 3 or not row[0]
     return fractions and len(names) >= 3 and all(p < q for p, q in pairwise(names))
+
+
+def _apart(row: list[str], columns: list[int], body: list[list[str]]) -> bool:
+    """Whether the row's numbers run in order, each far from those below, like wavelengths."""
+
+    def values(cells: Iterable[str]) -> list[float]:
+        return [float(c.replace(",", ".").replace("−", "-")) for c in cells if _NUMBER.fullmatch(c)]
+
+    names = values(row[j] for j in columns)
+    if (
+        len(body) < 4
+        or not 2 <= len(names) == len(columns)
+        or sorted(set(names)) not in (names, names[::-1])
+    ):
+        return False
+    below = (values(line[j] for line in body) for j in columns)
+    return all(
+        abs(name - found[0]) > 10 * (max(found) - min(found)) > 0
+        for name, found in zip(names, below, strict=True)
+    )
 
 
 def _decimal_mark(layout: _Layout, path: Path) -> str:

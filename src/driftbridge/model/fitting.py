@@ -1,6 +1,7 @@
 """`fit`: read the data, choose what was left open, solve each span, and chain."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -9,20 +10,30 @@ import torch
 from torch import Generator, Tensor
 
 from driftbridge import checks, solvers
+from driftbridge.data.images import Jittered
 from driftbridge.data.snapshots import Snapshots, gather
 from driftbridge.errors import InputError, warn
 from driftbridge.marginals import Normal, Points
 from driftbridge.model.model import Model
-from driftbridge.model.report import SCORED, Report, notes_on, score_marginals
+from driftbridge.model.report import (
+    SCORED,
+    Report,
+    arrivals,
+    check_pairs,
+    notes_on,
+    score_marginals,
+)
 from driftbridge.numerics.linalg import centred, covariance
 from driftbridge.numerics.random import Seed, as_generator, as_integer, subsample
 from driftbridge.process import Process, chain
 from driftbridge.references import Brownian
+from driftbridge.solvers.matching import NETWORKS
 
 MOST_KEPT = 50_000
 """Rows of each snapshot that a bridge keeps for `sample` to start from."""
 
 NOISE_SHARE = 0.25
+FLOW_OPTIONS = ("drop", "guided", "rule", "loss", "density")
 
 
 def fit(
@@ -30,42 +41,68 @@ def fit(
     target: Any = None,
     *,
     time: Any = None,
+    label: Any = None,
     sigma: float | None = None,
     paired: bool = False,
     columns: Sequence[Any] | None = None,
     method: str | None = None,
+    network: str | None = None,
+    size: int | None = None,
     steps: int | None = None,
     seed: Seed = None,
+    **options: Any,
 ) -> Model:
     """Fit a flow to one data set, a bridge between two, or bridges through a time course.
 
     Args:
         data: A CSV, TSV, npy or npz file, a data frame, an array or a tensor; a row is a sample.
+            For a flow, also a folder of images, whose subfolders are classes.
         target: A second data set, at time 1; `data` is then at time 0.
         time: A column's name, or one time for each row.
+        label: What a flow is conditioned on: a column, several, or one value or vector for each
+            row. Text and up to 50 whole numbers are classes; other numbers are continuous.
         sigma: A bridge's noise, in data units per square root of a time unit. 0 is optimal
             transport. By default it is chosen from the data's spread, and reported.
         paired: Row i of each snapshot is known to have become row i of the next.
         columns: The features. By default, every numeric column that is not an index or an id.
-        method: "neural" (the default), or "gaussian" for the closed-form bridge between
-            Gaussians with the data's means and covariances.
+        method: "neural" by default. For a bridge, also "gaussian", the closed form between fitted
+            Gaussians. For a flow, also "optimal", "reflow" and "meanflow", which need fewer steps.
+        network: "mlp", "unet" or "transformer". By default a U-Net for images, else the MLP.
+        size: For a folder, pixels on an image's longer side.
         steps: Of training, for each span. By default they grow with the data.
         seed: Fixes the result. The report records the one used.
+        options: For a flow, `drop`, `guided`, `rule`, `loss` and `density`; see `solvers.flow`.
     """
-    solve = BRIDGES[checks.choice(method or "neural", "method", BRIDGES)]
-    seed = as_integer(seed)
-    generator, snapshots = as_generator(seed), gather(data, target, time, columns)
-    clouds, times = snapshots.clouds, snapshots.times
-    chosen: dict[str, Any] = {"method": method or "neural", "seed": seed}
+    seed, method = as_integer(seed), method or "neural"
+    generator, snapshots = as_generator(seed), gather(data, target, time, columns, label, size)
+    clouds, times, schema, context = (
+        snapshots.clouds,
+        snapshots.times,
+        snapshots.schema,
+        snapshots.context,
+    )
+    chosen: dict[str, Any] = {"method": method, "seed": seed}
+    for name in options:
+        checks.choice(name, "An option", FLOW_OPTIONS)
+    if network is not None:
+        checks.choice(network, "network", NETWORKS if schema.image else NETWORKS[:1])
     if len(clouds) == 1:
-        if sigma or paired or solve is not _neural:
+        if sigma or paired:
             raise InputError(
-                "sigma, paired and method belong to bridges. Give a target or a time column, "
-                "or leave them out to fit a flow from noise."
+                "sigma and paired belong to bridges. Give a target or a time column, or leave "
+                "them out to fit a flow from noise."
             )
-        process = solvers.flow(clouds[0], steps=steps, seed=generator)
+        if context is None and {"drop", "guided", "rule"} & set(options):
+            raise InputError("drop, guided and rule need a label to condition on.")
+        clouds = [Jittered(clouds[0], generator)] if schema.whole else clouds
+        learn = FLOWS[checks.choice(method, "A flow's method", FLOWS)]
+        process = learn(
+            clouds[0], context=context, network=network, steps=steps, seed=generator, **options
+        )
     else:
-        reason = "as given"
+        if options:
+            raise InputError(f"{checks.listing(options)} can only be given for a flow.")
+        solve, reason = BRIDGES[checks.choice(method, "A bridge's method", BRIDGES)], "as given"
         if sigma is None:
             sigma, reason = default_sigma(snapshots)
         reference = Brownian(sigma)
@@ -74,14 +111,26 @@ def fit(
         process = chain(
             [solve(*ends, reference, span, paired, steps, generator) for ends, span in spans]
         )
-    observed = {t: subsample(x, SCORED, generator) for t, x in zip(times, clouds, strict=True)}
-    schema, marginals = snapshots.schema, score_marginals(process, observed, generator)
+        if paired:
+            check_pairs(process, clouds, generator)
+    scored = max(64, min(SCORED, 2**18 // len(schema.active)))
+    some = [subsample(torch.arange(x.shape[0]), scored, generator) for x in clouds]
+    observed = {t: x[rows] for t, x, rows in zip(times, clouds, some, strict=True)}
+    bound = (
+        process
+        if context is None
+        else process.given(context[some[0]].repeat(scored, *[1] * (context.ndim - 1))[:scored])
+    )
+    arrived = arrivals(bound, observed, generator, scored)
+    marginals, labels = score_marginals(observed, arrived), schema.labels
     report = Report(
         kind="flow" if len(clouds) == 1 else "bridge" if time is None else "time course",
         **chosen,
         times=times,
         clock=str(schema.clock),
-        rows=[len(x) for x in clouds],
+        rows=[x.shape[0] for x in clouds],
+        image=schema.image,
+        labels=labels and (labels.classes or f"{labels.size} continuous"),
         features=len(schema.constants),
         columns=schema.columns,
         left_out=snapshots.left_out,
@@ -94,7 +143,7 @@ def fit(
             f"The model does not match the data at time {', '.join(poor)}; see the report. "
             "Try more steps or, for a bridge, a larger sigma."
         )
-    return Model(process, schema, report, observed)
+    return Model(process, schema, report, observed, {t: found[2] for t, found in arrived.items()})
 
 
 def default_sigma(snapshots: Snapshots) -> tuple[float, str]:
@@ -143,4 +192,19 @@ def _gaussian(
     return solvers.gaussian(source, target, reference, span)
 
 
+def _reflow(
+    data: Any, *, context: Tensor | None, steps: int | None, seed: Generator, **options: Any
+) -> Process:
+    if options.get("guided") is not None:
+        raise InputError("method='reflow' cannot learn guidance. Leave out guided.")
+    first = solvers.flow(data, context=context, steps=steps, seed=seed, **options)
+    return solvers.reflow(first, context=context, steps=steps, seed=seed)
+
+
+FLOWS: dict[str, Callable[..., Process]] = {
+    "neural": solvers.flow,
+    "optimal": partial(solvers.flow, pairing="optimal"),
+    "reflow": _reflow,
+    "meanflow": solvers.meanflow,
+}
 BRIDGES: dict[str, Callable[..., Process]] = {"neural": _neural, "gaussian": _gaussian}

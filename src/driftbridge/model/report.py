@@ -1,5 +1,6 @@
 """What a fit chose, and how well it matches each observed marginal."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Generator, Tensor
 
 from driftbridge import checks
 from driftbridge.data.snapshots import Snapshots
+from driftbridge.errors import InputError, warn
 from driftbridge.metrics import energy_distance, energy_floor
 from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.random import subsample
@@ -14,6 +16,8 @@ from driftbridge.process import Process
 
 SCORED = 1000
 """Rows of each snapshot that are scored and drawn."""
+
+Arrivals = dict[float, tuple[float, Tensor, Tensor]]
 
 
 class Report(dict[str, Any]):
@@ -26,6 +30,12 @@ class Report(dict[str, Any]):
             f"seed {self['seed']}",
             f"Features  {self['features']:,}{names}",
         ]
+        if self["image"]:
+            lines[-1] = "Images    {} channel(s), {} × {} pixels".format(*self["image"])
+        if labels := self["labels"]:
+            lines.append(
+                f"Labels    {labels if isinstance(labels, str) else checks.listing(labels)}"
+            )
         if self["left_out"]:
             reasons = (f"{name!r} ({reason})" for name, reason in self["left_out"].items())
             lines.append(f"Left out  {', '.join(reasons)}")
@@ -73,36 +83,47 @@ def _span(span: dict[str, Any], rows: list[int]) -> str:
             parts.append("too few rows to check for overfitting")
         elif training["kept"] < training["steps"]:
             parts.append(f"kept step {training['kept']:,}, the best on held-out rows")
+    parts += [
+        f"then {span[phase]['steps']:,} for {phase}"
+        for phase in ("jumps", "reflow")
+        if phase in span
+    ]
     return "; ".join(parts) or "closed form"
 
 
 def arrivals(
-    process: Process, observed: dict[float, Tensor], generator: Generator
-) -> dict[float, tuple[float, Tensor, Tensor]]:
+    process: Process, observed: dict[float, Tensor], generator: Generator, n: int = SCORED
+) -> Arrivals:
     """For each observed time: the time that the model's rows came from, and their two positions.
 
     They come from the time before, or backward from the second snapshot to the first.
     """
     found = {}
     for t in observed:
+        if t not in process.times or (t == process.times[0] and process.times[1] not in observed):
+            raise InputError(f"Give data at the times {process.times}, or at all but the first.")
         index = process.times.index(t)
         start = process.times[index - 1 if index else 1]
         source = process.sources[index - 1] if index else None
-        x = observed[start] if source is None else source.sample(SCORED, generator)
+        x = observed[start] if source is None else source.sample(n, generator)
         found[t] = start, x, process.transport(x, start, t, seed=generator)
     return found
 
 
-def score_marginals(
-    process: Process, observed: dict[float, Tensor], generator: Generator
-) -> list[dict[str, Any]]:
+def score_marginals(observed: dict[float, Tensor], arrived: Arrivals) -> list[dict[str, Any]]:
     """The energy distance at each observed time, with columns standardised so that all count."""
     pooled = torch.cat(list(observed.values()))
-    scale = centred(pooled).square().mean(0).sqrt()
-    scale = torch.where(scale > 1e-12 * pooled.abs().amax(0), scale, torch.inf) * len(scale) ** 0.5
+    variances = centred(pooled).square().mean(0)
+    scale = (
+        variances if pooled.ndim == 2 else variances.mean().expand_as(variances)
+    ).sqrt()  # pixels share one
+    scale = (
+        torch.where(scale > 1e-12 * pooled.flatten(1).abs().amax(0), scale, torch.inf)
+        * len(scale) ** 0.5
+    )
     scores = []
-    for t, (start, before, after) in arrivals(process, observed, generator).items():
-        data, after = observed[t] / scale, subsample(after, SCORED, generator) / scale
+    for t, (start, before, after) in arrived.items():
+        data, before, after = (x.flatten(1) / scale for x in (observed[t], before, after))
         distance = energy_distance(after, data)
         independent = min(len(after), len(observed.get(start, after)))
         floor = energy_floor(data, independent)
@@ -115,7 +136,7 @@ def score_marginals(
             {
                 "time": t,
                 "from": start,
-                "unmoved": energy_distance(before / scale, data),
+                "unmoved": energy_distance(before, data),
                 "distance": distance,
                 "floor": floor,
                 "column": column,
@@ -126,6 +147,24 @@ def score_marginals(
     return scores
 
 
+def check_pairs(process: Process, clouds: list[Tensor], generator: Generator) -> None:
+    """Warn if known pairs were lost. A field of (x, t) forgets who is who where paths cross."""
+    for (start, stop), (x0, x1) in zip(pairwise(process.times), pairwise(clouds), strict=True):
+        rows = subsample(torch.arange(len(x0)), SCORED, generator)
+        before, after = centred(x0[rows]), centred(x1[rows])
+        missed = (
+            (process.transport(x0[rows], start, stop, seed=generator) - x1[rows]).square().mean()
+        )
+        left = (after - before @ torch.linalg.lstsq(before, after).solution).square().mean()
+        # A draw errs twice as much as a mean does, and the reference's noise is meant.
+        fair = 3 * left + 0.2 * after.square().mean() + process.reference.transition(start, stop)[1]
+        if len(rows) > 5 * before.shape[1] and missed > fair:
+            warn(
+                f"From time {start:g} to {stop:g} the paired rows' paths cross, so the model does "
+                "not carry a row to its own partner; it matches only the two populations."
+            )
+
+
 def notes_on(snapshots: Snapshots) -> list[str]:
     """Properties of the data that shaped the fit, and that a user might not expect."""
     schema, notes = snapshots.schema, []
@@ -134,6 +173,8 @@ def notes_on(snapshots: Snapshots) -> list[str]:
         name for name, nan in zip(names, schema.constants.isnan(), strict=True) if not nan
     ]:
         notes.append(f"constant columns stay constant: {checks.listing(fixed, 6)}.")
+    if len(snapshots.clouds) == 1:
+        return notes
     variances = torch.stack([centred(x).square().mean(0) for x in snapshots.clouds]).sum(0)
     if (
         len(snapshots.clouds) > 1

@@ -1,5 +1,8 @@
-"""Networks. Each maps a batch and its times, from 0 to 1, to a batch."""
+"""Networks. Each maps a batch, its times from 0 to 1 and perhaps a context to a batch."""
 
 from driftbridge.nn.mlp import MLP
+from driftbridge.nn.network import Network
+from driftbridge.nn.transformer import Transformer
+from driftbridge.nn.unet import UNet
 
-__all__ = ["MLP"]
+__all__ = ["MLP", "Network", "Transformer", "UNet"]

@@ -1,4 +1,4 @@
-"""Two things that make plain PyTorch up to twice as fast on a CPU, and change only rounding."""
+"""What makes plain PyTorch up to twice as fast on a CPU, and changes only rounding."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-LARGE = 2**21
+LARGE = 2**19
 """Multiplications in a product from which oneDNN repays its set-up."""
 MANY = 1000
 """Rows from which looking at every torch call repays its cost."""
@@ -47,15 +47,50 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(input, weight, bias)
 
 
+class _Frozen(torch.autograd.Function):
+    """`linear`, differentiable any number of times in its input but not in its weights."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        context.weight = weight
+        return linear(input, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _frozen(gradients[0], context.weight.T.contiguous()), None, None
+
+
+def _frozen(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    fixed = all(part is None or part.is_leaf for part in (weight, bias))  # not made from the input
+    if fixed and weight.ndim == 2 and input.numel() * len(weight) >= LARGE:
+        return _Frozen.apply(input, weight.detach(), None if bias is None else bias.detach())
+    return torch.nn.functional.linear(input, weight, bias)
+
+
 class _FastLinear(TorchFunctionMode):
+    def __init__(self, product: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.product = product
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (linear if func is torch.nn.functional.linear else func)(*args, **kwargs or {})
+        return (self.product if func is torch.nn.functional.linear else func)(*args, **kwargs or {})
 
 
-def fast_layers(x: Tensor) -> AbstractContextManager[Any]:
-    """A block within which every network's linear layers use `linear`, if x is worth it."""
+def fast_layers(x: Tensor, *, frozen: bool = False) -> AbstractContextManager[Any]:
+    """A block within which every network's linear layers use `linear`, if x is worth it.
+
+    With `frozen`, that holds under gradients too, which then reach inputs but not weights.
+    """
     keep_heap()
-    worth_it = _ONEDNN and len(x) >= MANY and x.is_cpu and not torch.is_grad_enabled()
-    return _FastLinear() if worth_it else nullcontext()
+    worth_it = _ONEDNN and len(x) >= MANY and x.is_cpu and (frozen or not torch.is_grad_enabled())
+    return _FastLinear(_frozen if frozen else linear) if worth_it else nullcontext()
+
+
+def reduced_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """A block that runs a network's products in bfloat16, where the hardware has it."""
+    if device.type == "cuda":
+        return torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_bf16_supported(False))
+    native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.autocast("cpu", torch.bfloat16, enabled=native)

@@ -1,14 +1,12 @@
 """The one integrator, for dX = drift(X, t) dt + noise(t) dB, forward or backward in time.
 
-Every method is an explicit Runge–Kutta tableau. Noise is additive, so each stage moves by its
-share of one Brownian increment: Euler becomes Euler–Maruyama (weak order 1) and Heun becomes the
-stochastic Heun scheme (weak order 2). A running integral ∫ rate(X, t) dt takes the same stages.
+A running integral ∫ rate(X, t) dt takes the same steps as the state.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,45 +14,13 @@ from torch import Generator, Tensor
 
 from driftbridge import checks
 from driftbridge.errors import InputError, NumericalError
-from driftbridge.numerics.cpu import fast_layers
 from driftbridge.numerics.random import Seed, as_generator, normal_like
-from driftbridge.numerics.tensors import Time, as_points, as_times, combine
+from driftbridge.numerics.steppers import METHODS, Multistep, System, Walk
+from driftbridge.numerics.tensors import Time, as_points, as_times
 
 MOST_STEPS = 1_000_000
-MOST_ADAPTIVE_STEPS = 10_000
 
 Function = Callable[[Tensor, Tensor], Tensor]
-System = Callable[[Tensor, float], tuple[Tensor, ...]]
-"""(x, t) to the drift, followed by the rate of the running integral if there is one."""
-
-
-class Tableau(NamedTuple):
-    """Butcher's table: the rows that place each stage, the weights, and the error's weights."""
-
-    stages: tuple[tuple[float, ...], ...]
-    weights: tuple[float, ...]
-    error: tuple[float, ...] = ()
-
-
-_FIFTH_ORDER = (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84)
-METHODS = {
-    "euler": Tableau((), (1,)),
-    "heun": Tableau(((1,),), (1 / 2, 1 / 2)),
-    "rk4": Tableau(((1 / 2,), (0, 1 / 2), (0, 0, 1)), (1 / 6, 1 / 3, 1 / 3, 1 / 6)),
-    # Dormand and Prince (1980), 5(4). Its last stage is the first of the next step.
-    "adaptive": Tableau(
-        (
-            (1 / 5,),
-            (3 / 40, 9 / 40),
-            (44 / 45, -56 / 15, 32 / 9),
-            (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
-            (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
-            _FIFTH_ORDER,
-        ),
-        (*_FIFTH_ORDER, 0),
-        (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40),
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -93,8 +59,8 @@ def integrate(
         x: The start, `(batch, *event)`.
         times: Where to record the state. Falling times run backward.
         noise: A number or a function of time.
-        method: "euler", "heun", "rk4" or "adaptive". The default is "adaptive", or "heun" if
-            there is noise or `steps` is given.
+        method: "euler", "heun", "rk4", "multistep" or "adaptive". The default is "adaptive", or
+            "heun" if there is noise or `steps` is given.
         steps: Equal steps over the whole span (100 by default); `times` split the ones they
             fall in.
         tol: For "adaptive": the error allowed in a step for the worst row, relative to the
@@ -144,12 +110,16 @@ def choose_method(method: str | None, steps: int | None, *, noisy: bool) -> str:
         return "heun" if fixed else "adaptive"
     if checks.choice(method, "method", METHODS) == "adaptive" and fixed:
         raise InputError("method='adaptive' takes neither noise nor steps; use 'heun' or 'euler'.")
+    if method == "multistep" and noisy:
+        raise InputError("method='multistep' takes no noise; use 'heun' or 'euler'.")
     return method
 
 
 def call(function: Function, x: Tensor, t: Time, name: str, axes: int | None = None) -> Tensor:
     """Call a user's function, and refuse a result whose first `axes` (all) are unlike x's."""
-    value = function(x, torch.as_tensor(t, dtype=x.dtype, device=x.device))
+    # The state's type suits networks, but a clock like Unix time needs more digits than float32.
+    dtype = torch.float64 if isinstance(t, float) and abs(t) > 4096 else x.dtype
+    value = function(x, torch.as_tensor(t, dtype=dtype, device=x.device))
     if not isinstance(value, Tensor) or value.shape[:axes] != x.shape[:axes]:
         got = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
         raise InputError(
@@ -168,14 +138,24 @@ def march(
     tol: float,
     noise: Callable[[float], float] | None = None,
     pin: Callable[[Tensor, float], Tensor] | None = None,
+    rewind: Callable[[Tensor, float, float], tuple[Tensor, float]] | None = None,
+    even: Callable[[float], float] = float,
     generator: Generator | None = None,
 ) -> Solution:
-    """The loop behind `integrate`: step through `grid` and `times`, and record at `times`."""
-    stops = _merge(times, grid)
-    walk = _Walk(system, x, times[0], METHODS[method], checks.number(tol, "tol", above=0))
+    """The loop behind `integrate`: step through `grid` and `times`, and record at `times`.
+
+    `rewind(x, t, stop)` may move the start of each step to another state and time. `even` is
+    for `Multistep`.
+    """
+    stops = merge(times, grid)
+    walk = Walk(system, x, times[0], METHODS[method], checks.number(tol, "tol", above=0))
+    if method == "multistep":
+        walk = Multistep(system, x, times[0], even)
     wanted, states, integrals = set(times), [x], []
     sums = x.new_empty(len(stops) - 1)  # read after the loop, so that a GPU is not kept waiting
     for index, stop in enumerate(stops[1:]):
+        if rewind is not None:
+            walk.x, walk.t = rewind(walk.x, walk.t, stop)
         if pin is not None and stop == stops[-1]:
             walk.jump(stop, pin(walk.x, walk.t))
         elif method == "adaptive":
@@ -201,7 +181,7 @@ def march(
     return Solution(torch.stack(states), running, walk.calls)
 
 
-def _merge(times: Sequence[float], grid: Sequence[float]) -> list[float]:
+def merge(times: Sequence[float], grid: Sequence[float]) -> list[float]:
     """`times`, and the points of `grid` between them, less those that only rounding sets apart."""
     fixed, extra = np.sort(times), np.asarray(grid, dtype=float)
     extra = extra[(extra > fixed[0]) & (extra < fixed[-1])]
@@ -209,104 +189,3 @@ def _merge(times: Sequence[float], grid: Sequence[float]) -> list[float]:
     gap = np.minimum(fixed[above] - extra, extra - fixed[above - 1])
     stops = np.union1d(fixed, extra[gap > 4 * np.spacing(np.abs(fixed).max())]).tolist()
     return stops if times[0] <= times[-1] else stops[::-1]
-
-
-class _Walk:
-    """A batch on its way: the state, the running integral and the adaptive step size."""
-
-    def __init__(self, system: System, x: Tensor, t: float, tableau: Tableau, tol: float) -> None:
-        self.system, self.tableau, self.tol = system, tableau, tol
-        self.origin = self.x = x
-        self.t, self.calls = t, 0
-        self.integral: Tensor | None = None
-        self.lost = torch.zeros_like(x)
-        self.first: tuple[Tensor, ...] | None = None
-        self.size: float | None = None
-
-    def evaluate(self, x: Tensor, t: float) -> tuple[Tensor, ...]:
-        self.calls += 1
-        with fast_layers(x):
-            return self.system(x, t)
-
-    def attempt(
-        self, stop: float, kick: Tensor | None = None
-    ) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
-        """The move that one step to `stop` would make, and the slopes at its stages."""
-        h = stop - self.t
-        self.first = self.first or self.evaluate(self.x, self.t)
-        slopes = [self.first]
-
-        def move(row: Sequence[float]) -> Tensor:
-            total = combine([h * weight for weight in row], [slope[0] for slope in slopes])
-            return total if kick is None else total.add(kick, alpha=sum(row))
-
-        for row in self.tableau.stages:
-            at = stop if sum(row) > 1 - 1e-9 else self.t + sum(row) * h  # never past the end
-            slopes.append(self.evaluate(self.x + move(row), at))
-        return move(self.tableau.weights), slopes
-
-    def accept(self, stop: float, move: Tensor, slopes: list[tuple[Tensor, ...]]) -> None:
-        # Kahan's summation: far from the origin, float32 would round small moves away.
-        move = move + self.lost
-        x = self.x + move
-        self.lost = (move - (x - self.x)).detach()
-        self._accumulate(stop, self.tableau.weights, slopes)
-        self.x, self.t, self.first = x, stop, slopes[-1] if self.tableau.error else None
-
-    def jump(self, stop: float, x: Tensor) -> None:
-        if self.integral is not None or not self.calls:
-            self._accumulate(stop, (1,), [self.first or self.evaluate(self.x, self.t)])
-        self.x, self.t = x, stop
-
-    def _accumulate(
-        self, stop: float, weights: Sequence[float], slopes: list[tuple[Tensor, ...]]
-    ) -> None:
-        if len(slopes[0]) > 1:
-            gain = combine(weights, [slope[1].double() for slope in slopes]) * (stop - self.t)
-            self.integral = gain if self.integral is None else self.integral + gain
-
-    def adapt(self, stop: float) -> None:
-        """Reach `stop` in steps whose estimated error is within the tolerance."""
-        size = self.size or abs(stop - self.t) / 8
-        for _ in range(MOST_ADAPTIVE_STEPS):
-            left = stop - self.t
-            # Equal steps, so that none is wasted on a sliver before the stop.
-            parts = math.ceil(abs(left) / size - 0.05)
-            end = stop if parts <= 1 else self.t + left / parts
-            h = abs(end - self.t)
-            if h <= 1e-13 * max(abs(self.t), abs(left)):
-                break
-            move, slopes = self.attempt(end)
-            excess = self._error(h, move, slopes) / self.tol
-            proposal = h * min(max(0.9 * max(excess, 1e-10) ** -0.2, 0.2), 5)
-            self.size = size = proposal if excess > 1 or parts > 1 else max(proposal, size)
-            if excess <= 1:
-                self.accept(end, move, slopes)
-                if end == stop:
-                    return
-        raise NumericalError(
-            f"The solution cannot be continued past t = {self.t:.6g}, where the largest state is "
-            f"{self.x.abs().max():.3g}: the drift blows up, is NaN or is very stiff there. Stop "
-            "before that time or bound the drift; if it is only stiff or rough, pass steps=."
-        )
-
-    @torch.no_grad()
-    def _error(self, h: float, move: Tensor, slopes: list[tuple[Tensor, ...]]) -> float:
-        """The worst row's error in a step, with each coordinate measured by its own spread."""
-        weights = [h * weight for weight in self.tableau.error]
-        x = self.x + move
-        spread = (x - x.mean(0)).square().mean(0).sqrt()
-        # A single row has no spread. The lesser of its size and its journey ignores an offset.
-        fallback = torch.minimum(torch.maximum(x.abs(), move.abs()), (x - self.origin + move).abs())
-        scale = torch.where(spread > 0, spread, fallback.amax(0))
-        limits = torch.finfo(x.dtype)
-        rounding = limits.eps / self.tol * (x.abs() + move.abs()).amax(0)
-        scale = scale + 1e-3 * scale.mean() + rounding + limits.tiny
-        error = combine(weights, [slope[0] for slope in slopes]) / scale
-        worst = error.flatten(1).square().mean(1).max().sqrt()
-        if len(slopes[0]) > 1:
-            rates = [slope[1] for slope in slopes]
-            size = abs(h) * rates[0].abs().max() + abs(h) * rates[-1].abs().max() + limits.tiny
-            size = size if self.integral is None else size + self.integral.abs().max()
-            worst = torch.maximum(worst, combine(weights, rates).abs().max() / size)
-        return float(worst) if worst.isfinite() and x.sum().isfinite() else math.inf

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from driftbridge.numerics.cpu import keep_heap, linear
 from driftbridge.numerics.random import pick, strata
@@ -28,7 +29,7 @@ MEMORY = 640 * 2**20
 """Bytes of kernel kept between iterations, by default."""
 
 BITS = 1 / math.log(2)  # logits are in base 2, since exp2 is three times faster than exp
-BLOCK = 2**21  # entries: with two float32 copies it stays in a CPU's last cache
+BLOCK = 2**20  # entries: with its float32 copy, a block stays in a CPU's cache
 
 
 class Clouds:
@@ -50,9 +51,10 @@ class Clouds:
     def standardised(cls, x: Tensor, y: Tensor, a: Tensor, b: Tensor) -> "Clouds":
         """From float64 clouds `(n, d)` and `(m, d)` with weights that total 1."""
         x, y = x - x[0], y - y[0]  # equal points become exactly zero
-        x, y = x - a @ x, y - b @ y
-        sizes = [math.sqrt(w @ z.square().sum(1)) or 1.0 for z, w in ((x, a), (y, b))]
-        return cls(x / sizes[0], y / sizes[1], a, b, sizes[0] * sizes[1])
+        sizes = [
+            float(w @ z.sub_(w @ z).norm(dim=1).square()) ** 0.5 or 1.0 for z, w in ((x, a), (y, b))
+        ]
+        return cls(x.div_(sizes[0]), y.div_(sizes[1]), a, b, sizes[0] * sizes[1])
 
     def subset(self, rows: Tensor, columns: Tensor) -> "Clouds":
         """Only the chosen points."""
@@ -215,10 +217,13 @@ class Kernel:
     def blocks(self) -> Iterator[_Block]:
         """Each block at the anchor. One that is not kept is valid only until the next."""
         clouds, held = self.clouds, 0
-        for index, rows in enumerate(clouds.blocks()):
-            if index < len(self.kept):
-                yield self.kept[index]
-                continue
+        done = len(self.kept)
+        if done and not self.window:  # they lie end to end, and one product is faster than many
+            stop = self.kept[-1].rows.stop
+            yield _Block(slice(0, stop), clouds.buffer("kept", stop, self.dtype))
+        else:
+            yield from self.kept
+        for index, rows in enumerate(clouds.blocks()[done:], done):
             if self.window:
                 block = self._sparse(rows, self.window)
                 held += 12 * block.matrix.nnz
@@ -267,7 +272,7 @@ class Kernel:
 
 def soft_maximum(x: Tensor, y: Tensor, h: Tensor) -> Tensor:
     """log Σ_j exp(x_i·y_j + h_j) for each row of x, in bounded memory."""
-    result, size = x.new_empty(len(x)), max(1, BLOCK // 4 // len(y))
+    result, size = x.new_empty(len(x)), max(1, BLOCK // 2 // len(y))
     for rows, out in zip(x.split(size), result.split(size), strict=True):
         logits = torch.addmm(h, rows, y.T, beta=BITS, alpha=BITS)
         peak = logits.amax(1, keepdim=True)
@@ -280,8 +285,12 @@ def _times(matrix: Any, vector: Tensor, *, transposed: bool = False) -> Tensor:
     if not isinstance(matrix, Tensor):
         return torch.from_numpy((matrix.T if transposed else matrix) @ vector.numpy())
     if not transposed:
-        return linear(matrix, vector[None])[:, 0]
-    # Some BLAS builds run a matrix-vector product on one core, but a batch of them on all.
-    parts = math.gcd(len(matrix), torch.get_num_threads()) if matrix.is_cpu else 1
-    stack = matrix.view(parts, -1, matrix.shape[1])
-    return torch.bmm(vector.view(parts, 1, -1), stack).sum((0, 1))
+        return linear(vector[None], matrix)[0]
+    if not matrix.is_cpu or matrix.dtype != torch.float32:
+        return vector @ matrix
+    # A weighted sum of rows in bags runs on every core, which some BLAS builds do not, and keeps
+    # float32 sums short.
+    n, threads = len(matrix), torch.get_num_threads()
+    starts = torch.arange(0, n, math.ceil(n / threads / math.ceil(n / threads / 2048)))
+    bags = embedding_bag(torch.arange(n), matrix, starts, mode="sum", per_sample_weights=vector)
+    return bags.sum(0)

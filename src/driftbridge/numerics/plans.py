@@ -137,7 +137,7 @@ def sinkhorn(
     """
     x, y = as_points(x, "x"), as_points(y, "y")
     same_event(x, y, "x and y")
-    x, y = x.flatten(1).double(), y.flatten(1).to(x.device, torch.float64)
+    x, y = (z.detach().flatten(1).to(x.device, torch.float64, copy=True) for z in (x, y))
     a, b = as_weights(a, x, "a"), as_weights(b, y, "b")
     epsilon, tol = checks.number(epsilon, "epsilon", least=0), checks.number(tol, "tol", above=0)
     limit, memory = (
@@ -189,7 +189,7 @@ def sinkhorn(
 
 def _own_costs(x: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The parts of ½|x − y|² that belong to one side; the rest is −(x − x̄)·(y − ȳ)."""
-    x, y = x - x[0], y - x[0]
     x_mean, y_mean = a @ x, b @ y
     shared = (x_mean - y_mean).square().sum() / 4
-    return (x - y_mean).square().sum(1) / 2 - shared, (y - x_mean).square().sum(1) / 2 - shared
+    own = [(z - mean).norm(dim=1).square() / 2 - shared for z, mean in ((x, y_mean), (y, x_mean))]
+    return own[0], own[1]

@@ -6,23 +6,28 @@ With the rows always exact, h maximises the concave semi-dual
 
 where c holds the column sums. Sinkhorn's own step, log(b/c), is that gradient with a diagonal
 preconditioner. L-BFGS on top of it costs the same two products per iteration, and needs about
-the square root as many. Small ε is approached in stages, each starting the next.
+the square root as many; `coarse` speeds up the slowest modes. Small ε is approached in
+stages, each starting the next.
 """
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from driftbridge.numerics.coarse import bumps, correction
 from driftbridge.numerics.kernels import Clouds, Kernel
 
 STAGE_RATIO = 5
 STAGE_TOL = 1e-2
-START = 0.2
+START = 0.15
 HISTORY = 12
+REFRESH = 5
+"""Passes for which the coarse correction is reused."""
 
 
 class Iterate(NamedTuple):
@@ -51,17 +56,18 @@ def anneal(
     # The first guess is exact for isotropic Gaussians.
     blur = epsilon * STAGE_RATIO**stage * dimension / 2
     potential = y_lengths.square() / (-2 * (math.hypot(1, blur) + blur))
+    basis = cache(partial(bumps, clouds))
     while stage >= 0:
         level = epsilon * STAGE_RATIO**stage
         kernel = Kernel(clouds, level, max(tol, STAGE_TOL) if stage else tol, memory)
-        best = ascend(kernel, log_b + potential / level, limit - bool(stage))
+        best = ascend(kernel, log_b + potential / level, limit - bool(stage), basis)
         limit -= kernel.passes
         potential = (best.h - log_b) * level
         yield kernel, best
         stage = stage - 1 if limit > 1 or not stage else 0
 
 
-def ascend(kernel: Kernel, h: Tensor, limit: int) -> Iterate:
+def ascend(kernel: Kernel, h: Tensor, limit: int, basis: Callable[[], Tensor]) -> Iterate:
     """Iterate from h until the error is within the kernel's `tol` or `limit` passes are spent."""
     a, b = kernel.clouds.a, kernel.clouds.b
     log_b = b.log()
@@ -74,6 +80,7 @@ def ascend(kernel: Kernel, h: Tensor, limit: int) -> Iterate:
 
     history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=HISTORY)
     best = now = evaluate(h)
+    modes, due, before = None, 1, math.inf
     while kernel.passes < limit:
         # Leave room for rounding, so that the error holds when checked in higher precision.
         if now.error <= max(0.97 * kernel.tol - kernel.rounding, kernel.rounding):
@@ -81,7 +88,14 @@ def ascend(kernel: Kernel, h: Tensor, limit: int) -> Iterate:
                 break
             best = now = evaluate(now.h)
             continue
-        direction = _direction(now, b, history)
+        # The correction costs about a pass, and its float32 cannot resolve the smallest ε.
+        slow = now.error > 0.3 * before or now.error > 0.15
+        if kernel.passes >= due and slow and len(a) * len(b) >= 2**20 and kernel.epsilon > 1e-5:
+            modes, due = (
+                basis() @ correction(kernel.clouds, basis(), kernel.epsilon, now.h),
+                kernel.passes + REFRESH,
+            )
+        direction, before = _direction(now, b, history, modes), now.error
         slope, length = float(now.gradient @ direction), 1.0
         while True:
             trial = evaluate(now.h + length * direction)
@@ -102,7 +116,9 @@ def ascend(kernel: Kernel, h: Tensor, limit: int) -> Iterate:
     return best
 
 
-def _direction(now: Iterate, b: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
+def _direction(
+    now: Iterate, b: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]], modes: Tensor | None
+) -> Tensor:
     """L-BFGS's two loops (Nocedal 1980); with no history, Sinkhorn's step."""
     exact = torch.where(now.step.abs() > 1e-6, now.step / now.gradient, 1 / b)
     # A starved column's huge preconditioner is right for its own step, but would magnify history.
@@ -111,10 +127,14 @@ def _direction(now: Iterate, b: Tensor, history: deque[tuple[Tensor, Tensor, Ten
     for moved, turned, curvature in reversed(history):
         shares.append(moved @ direction / curvature)
         direction.addcmul_(turned, shares[-1], value=-1)
-    direction *= tame
+
+    def precondition(vector: Tensor) -> Tensor:
+        return tame * vector if modes is None else tame * vector + modes @ (vector.float() @ modes)
+
+    direction = precondition(direction)
     if history:
         _, turned, curvature = history[-1]
-        direction *= curvature / (turned.square() @ tame)
+        direction *= curvature / (turned @ precondition(turned))
     for (moved, turned, curvature), share in zip(history, reversed(shares), strict=True):
         direction.addcmul_(moved, share - turned @ direction / curvature)
     return direction.addcmul_(exact - tame, now.gradient)

@@ -59,6 +59,11 @@ def as_points(value: Any, name: str = "x") -> Tensor:
     return x
 
 
+def is_image(event: Sequence[int]) -> bool:
+    """Whether states of this shape are (channels, height, width), and large enough to convolve."""
+    return len(event) == 3 and event[0] <= 4 and min(event[1:]) >= 16
+
+
 def same_event(x0: Tensor, x1: Tensor, names: str = "source and target") -> None:
     """Refuse two batches whose states differ in shape, where broadcasting would hide it."""
     if x0.shape[1:] != x1.shape[1:]:
@@ -82,6 +87,19 @@ def as_weights(value: Any, x: Tensor, name: str = "weights") -> Tensor:
     if not weights.any():
         raise InputError(f"{name} are all zero; at least one must be positive.")
     return weights / weights.sum()
+
+
+def as_context(value: Any, name: str = "context") -> Tensor:
+    """Classes as int64, in the shape given, or continuous values with at least one axis."""
+    try:
+        context = value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"{name} must be whole numbers (classes) or real vectors, not {value!r}."
+        ) from None
+    return (
+        torch.atleast_1d(as_real(context, name)) if context.is_floating_point() else context.long()
+    )
 
 
 def as_time(t: Any, x: Tensor) -> Time:

@@ -18,7 +18,7 @@ CHECKS = 20
 PATIENCE = 6
 WARM_UP = 0.03
 MEMORY = 0.05
-"""The average covers about this share of the steps so far."""
+"""The average covers about this share of the schedule, and at first a third of the steps so far."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def train(
             value = loss()
             share = (step - 0.5) / steps
             optimiser.step(value, learning_rate * min(share / WARM_UP, (1 - share) / (1 - WARM_UP)))
-            keeper.average(step)
+            keeper.average(min(step / 3, MEMORY * steps))
             total = total + value.detach()
             advance()
             if step % every == 0 or step == steps:
@@ -133,8 +133,8 @@ class _Keeper:
         self.strikes = 0
         self.check(0)
 
-    def average(self, step: int) -> None:
-        torch._foreach_lerp_(self.mean, self.live, min(1, 1 / (MEMORY * step)))
+    def average(self, span: float) -> None:
+        torch._foreach_lerp_(self.mean, self.live, min(1, 1 / span))
 
     @torch.no_grad()
     def check(self, step: int) -> int:
@@ -146,6 +146,10 @@ class _Keeper:
         if self.held_out is not None:
             losses = self.held_out().flatten().double()
             score = float(losses.mean())
+            if not math.isfinite(score):
+                raise NumericalError(
+                    f"The held-out loss is {score} at step {step}. Check its data for NaN."
+                )
             if self.best is None or score < self.best.mean():
                 self.best = losses
             elif (change := losses - self.best).any():

@@ -1,1 +1,1 @@
-"""Bridges that are known through their potentials, with nothing left to learn."""
+"""Fields in closed form, with nothing left to learn."""

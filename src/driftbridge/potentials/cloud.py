@@ -12,6 +12,7 @@ a given point: this field supplies pairs and checks other solvers, but generates
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,7 @@ class CloudField(Solved):
             x, y, self.weights = x[rows], y[columns], dict.fromkeys(self.heads, mass.log())
         self.points = {"source": x, "target": y}
 
-    def predict(self, x: Tensor, t: Time, names: Sequence[str]) -> dict[str, Tensor]:
+    def predict(self, x: Tensor, t: Time, names: Sequence[str], **given: Any) -> dict[str, Tensor]:
         if isinstance(t, Tensor):
             each = [
                 self.predict(row[None], at, names) for row, at in zip(x, t.tolist(), strict=True)
@@ -85,6 +86,6 @@ class CloudField(Solved):
         origin = centres.mean(0)
         centres = centres - origin
         offsets = self.weights[end] - centres.square().sum(1) / (2 * variance)
-        x, size = x.flatten(1).double() - origin, max(1, BLOCK // 4 // len(centres))
+        x, size = x.flatten(1).double() - origin, max(1, BLOCK // 2 // len(centres))
         for rows in (slice(first, first + size) for first in range(0, len(x), size)):
             yield rows, torch.addmm(offsets, x[rows], centres.T, alpha=1 / variance).softmax(1)

@@ -3,7 +3,9 @@
 Between N(m₀, A) and N(m₁, B), for a reference with transition N(r x, q I) and e = q/r, the ends
 are jointly Gaussian with
 
-    C = Cov(X₀, X₁) = A^½ h(A^½ B A^½) A^½ B,    h(λ) = 2 / (√(4λ + e²) + e).
+    C = Cov(X₀, X₁) = L U h(S) V′ M′,    h(s) = 2s / (√(4s² + e²) + e),
+
+where A = L L′, B = M M′ and U S V′ is the singular value decomposition of L′M.
 
 This is the formula of Bunne et al. (2023), The Schrödinger bridge between Gaussian measures has
 a closed form, arranged to need no inverse and to keep its digits at any e, 0 included. The state
@@ -11,6 +13,7 @@ at any time is a linear form in the ends, so every conditional mean is a regress
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,10 +39,11 @@ class GaussianField(Solved):
         self.source, self.target, self.event = source, target, tuple(source.mean.shape)
         first, last = source.matrix(), target.matrix()
         r, q = self.reference.transition(*interpolant.times)
-        e, root = q / r, spectral(first, torch.sqrt)
-        inner = spectral(root @ last @ root, lambda value: 2 / ((4 * value + e * e).sqrt() + e))
+        e, (left, right) = q / r, torch.linalg.cholesky(torch.stack([first, last]))
+        before, sizes, after = torch.linalg.svd(left.T @ right)
+        inner = 2 * sizes / ((4 * sizes**2 + e * e).sqrt() + e) if e else torch.ones_like(sizes)
         means = torch.stack([source.mean.flatten().double(), target.mean.flatten().double()])
-        self.register_buffer("cross", root @ inner @ root @ last, persistent=False)
+        self.register_buffer("cross", left @ (before * inner) @ after @ right.T, persistent=False)
         self.register_buffer("means", means, persistent=False)
         self.register_buffer("covs", torch.stack([first, last]), persistent=False)
 
@@ -59,7 +63,7 @@ class GaussianField(Solved):
         volume = torch.linalg.slogdet(self.cross / r)[1] - torch.logdet(first)
         return float(moved / q - len(first) - volume) / 2
 
-    def predict(self, x: Tensor, t: Time, names: Sequence[str]) -> dict[str, Tensor]:
+    def predict(self, x: Tensor, t: Time, names: Sequence[str], **given: Any) -> dict[str, Tensor]:
         mean, cov, links = self._moments(t)
         centred = x.flatten(1).double() - mean
         # Row vectors: one solve for a shared time, or one for each row.

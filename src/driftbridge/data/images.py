@@ -1,0 +1,180 @@
+"""Folders of images: read lazily at one size, and written as PNG files with a contact sheet."""
+
+import math
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Generator, Tensor
+
+from driftbridge import checks
+from driftbridge.couplings import Rows
+from driftbridge.errors import InputError
+from driftbridge.files import check_writable, replacing
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+DEFAULT_SIDE, MOST_SIDE = 64, 512
+CACHE = 2**29
+"""Bytes of decoded images that are kept."""
+SHEET = 100
+
+_GREY = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
+_WRITTEN = re.compile(r"sheet\.png|sample-\d+\.png")
+
+
+class ImageFolder:
+    """The images under a folder, as rows `(channels, height, width)` of grey levels 0 to 255.
+
+    Each is turned upright, laid on white if transparent, scaled, and cropped about its centre.
+
+    Args:
+        size: Pixels on the longer side. By default the median image's, but at most 64.
+        shape: The exact shape to read them at, instead.
+
+    Attributes:
+        labels: The subfolder that each image is in, or None if all are in one.
+    """
+
+    def __init__(
+        self, folder: Path, size: int | None = None, shape: Sequence[int] | None = None
+    ) -> None:
+        found = (
+            path.relative_to(folder)
+            for path in folder.rglob("*")
+            if path.suffix.lower() in SUFFIXES
+        )
+        self.names = sorted(
+            name for name in found if not any(part.startswith(".") for part in name.parts)
+        )
+        if not self.names:
+            raise InputError(f"{folder} is a folder with no images ({', '.join(SUFFIXES)}) in it.")
+        self.folder, self._kept = folder, dict[int, np.ndarray]()
+        groups = [name.parts[0] if len(name.parts) > 1 else "" for name in self.names]
+        if "" in groups and any(groups):
+            raise InputError(
+                f"{folder / self.names[groups.index('')]} is in no subfolder, but other "
+                "images are. "
+                "Subfolders are classes: move it into one."
+            )
+        self.labels = groups if any(groups) else None
+        self.shape = (len(self.names), *(shape or self._common_shape(size)))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: Tensor) -> Tensor:
+        return torch.from_numpy(np.stack([self._read(k) for k in index.tolist()])).float()
+
+    def _common_shape(self, size: int | None) -> tuple[int, int, int]:
+        """From the headers alone, which also finds most unreadable files before any training."""
+        sizes, colour = [], False
+        for index in range(len(self)):
+            with self._open(index) as image:
+                turned = image.format != "PNG" and image.getexif().get(0x0112, 1) > 4
+                sizes.append(image.size[::-1] if turned else image.size)
+                colour |= image.mode not in _GREY
+        width, height = (median(side) for side in zip(*sizes, strict=True))
+        longer = max(width, height)
+        side = (
+            min(longer, DEFAULT_SIDE)
+            if size is None
+            else checks.count(size, "size", most=MOST_SIDE)
+        )
+        return (
+            3 if colour else 1,
+            max(1, round(height * side / longer)),
+            max(1, round(width * side / longer)),
+        )
+
+    def _read(self, index: int) -> np.ndarray:
+        if index in self._kept:
+            return self._kept[index]
+        _, channels, height, width = self.shape
+        with self._open(index) as opened:
+            opened.draft(None, (2 * max(height, width),) * 2)  # JPEG can decode at a fraction
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these at 255
+                levels = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
+                image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(
+                    Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+                )
+            image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (width, height))
+        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        if len(self._kept) * pixels.size < CACHE:
+            self._kept[index] = pixels
+        return pixels
+
+    @contextmanager
+    def _open(self, index: int) -> Iterator[Image.Image]:
+        path = self.folder / self.names[index]
+        try:
+            with Image.open(path) as image:
+                yield image
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            raise InputError(
+                f"{path} cannot be read as an image ({error}). Replace or remove it."
+            ) from error
+
+
+class Jittered:
+    """Whole grey levels with uniform noise added, so that they have a density."""
+
+    def __init__(self, rows: Rows, generator: Generator) -> None:
+        self.rows, self.generator, self.shape = rows, generator, rows.shape
+
+    def __getitem__(self, index: Tensor) -> Tensor:
+        x = self.rows[index].float()
+        return x + torch.rand(x.shape, generator=self.generator) - 0.5
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse a folder that holds anything but earlier samples, since those are replaced."""
+    check_writable(folder)
+    if folder.is_dir() and not all(_WRITTEN.fullmatch(path.name) for path in folder.iterdir()):
+        raise InputError(
+            f"{folder} holds other files. Choose a new or empty folder for the images."
+        )
+
+
+def write_images(batches: Iterable[np.ndarray], folder: Path) -> None:
+    """uint8 images `(n, height, width[, 3])` as numbered files, the first 100 in sheet.png."""
+    draft = folder.resolve().with_name(f".{secrets.token_hex(8)}")
+    draft.mkdir(parents=True)
+    try:
+        first = []
+        for number, pixels in enumerate(pixels for batch in batches for pixels in batch):
+            Image.fromarray(pixels).save(draft / f"sample-{number:06}.png")
+            first += [pixels] * (number < SHEET)
+        write_sheet(np.stack(first), draft / "sheet.png")
+        folder.mkdir(exist_ok=True)
+        for old in folder.iterdir():
+            if _WRITTEN.fullmatch(old.name) and not (draft / old.name).exists():
+                old.unlink()
+        for new in draft.iterdir():
+            new.replace(folder / new.name)
+    finally:
+        shutil.rmtree(draft)
+
+
+def write_sheet(images: np.ndarray, path: Path) -> None:
+    """The images in a grid, enlarged to at least 64 pixels each."""
+    columns, (height, width) = math.ceil(math.sqrt(len(images))), images.shape[1:3]
+    zoom = math.ceil(64 / max(height, width))
+    across, down = width * zoom + 2, height * zoom + 2
+    sheet = Image.new(
+        "RGB", (columns * across + 2, math.ceil(len(images) / columns) * down + 2), "#808080"
+    )
+    for number, pixels in enumerate(images):
+        tile = Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
+        sheet.paste(tile, (number % columns * across + 2, number // columns * down + 2))
+    with replacing(path) as draft:
+        sheet.save(draft)

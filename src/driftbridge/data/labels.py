@@ -1,0 +1,120 @@
+"""`Labels`: what a model is conditioned on, as classes or as numbers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from driftbridge import checks
+from driftbridge.data.names import key
+from driftbridge.data.tables import Table
+from driftbridge.errors import InputError
+
+MOST_NUMBERED = 50
+"""Whole numbers are classes if there are at most this many different ones, and else quantities."""
+MOST_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The labels that a model was fitted with.
+
+    Attributes:
+        columns: Their names, or None if they came as an array.
+        classes: Each class's value, or None for continuous labels.
+        counts: The rows in each class.
+        size: Numbers in one continuous label.
+    """
+
+    columns: list[str] | None
+    classes: list[Any] | None
+    counts: list[int] | None
+    size: int
+
+    @classmethod
+    def of(cls, table: Table, columns: list[str] | None) -> "Labels":
+        """From a table that holds only the labels."""
+        column, size = table.frame.iloc[:, 0], table.frame.shape[1]
+        numbers = table.parse(column)
+        numeric = (
+            column.dtype.kind != "b" and column.dtype != "category" and numbers.notna().mean() > 0.5
+        )
+        whole = numeric and (numbers.dropna() % 1 == 0).all()
+        if size > 1 or (numeric and not (whole and numbers.nunique() <= MOST_NUMBERED)):
+            return cls(columns, None, None, size)
+        counts = (
+            (numbers.astype("Int64") if whole else column.dropna().astype(str))
+            .value_counts()
+            .sort_index()
+        )
+        if len(counts) > MOST_CLASSES or (len(counts) > 20 and counts.median() < 2):
+            raise InputError(
+                f"The label has {len(counts):,} classes in {len(column):,} rows. "
+                "Choose a column whose values are shared by many rows."
+            )
+        return cls(columns, counts.index.tolist(), counts.tolist(), 1)
+
+    def read(self, table: Table) -> Tensor:
+        """The context of each row of a table that holds only the labels."""
+        if table.frame.shape[1] != self.size:
+            raise InputError(f"The label must be {self.size} value(s), not {table.frame.shape[1]}.")
+        if self.classes is None:
+            return torch.tensor(table.numbers(range(self.size)))
+        return self._codes(table.frame.iloc[:, 0], lambda row: table.where(row, 0))
+
+    def bind(self, value: Any) -> Tensor:
+        """The context for one label, or for a list with one for each row."""
+        if self.classes is not None:
+            return self._codes(
+                pd.Series(np.ravel(np.asarray(value, dtype=object))), lambda _: "The label"
+            )
+        if isinstance(value, dict) and self.columns and set(value) == set(self.columns):
+            value = [value[name] for name in self.columns]
+        try:
+            numbers = np.array(value.split(",") if isinstance(value, str) else value, dtype=float)
+            if self.size == 1 or numbers.shape[-1:] == (self.size,):
+                return torch.from_numpy(numbers.reshape(-1, self.size))
+        except (TypeError, ValueError):
+            pass
+        names = f" ({checks.listing(self.columns)})" if self.columns else ""
+        raise InputError(f"The label must be {self.size} number(s){names}, not {value!r}.")
+
+    def values(self, context: Tensor, rows: int) -> dict[str, np.ndarray]:
+        """Contexts as columns of a result."""
+        found = (
+            context.numpy()
+            if self.classes is None
+            else np.array(self.classes)[context.numpy(), None]
+        )
+        found = np.broadcast_to(found, (rows, self.size))
+        return dict(zip(self.columns or [], found.T, strict=False))
+
+    def _codes(self, column: pd.Series, where: Callable[[int], str]) -> Tensor:
+        classes = self.classes or []
+        known = {key(name): code for code, name in enumerate(classes)}
+        known |= {str(name): code for code, name in enumerate(classes)}
+        rows, found = pd.factorize(column)
+        if (rows < 0).any():
+            raise InputError(
+                f"{where(int(rows.argmin()))} has no label. Fill it in or remove the row."
+            )
+        codes = []
+        for index, value in enumerate(found):
+            spellings = (
+                str(value),
+                key(value),
+                str(value).removesuffix(".0"),
+                str(value).lstrip("0") or "0",
+            )
+            if (code := next((known[text] for text in spellings if text in known), None)) is None:
+                place = where(int(np.argmax(rows == index)))
+                raise InputError(
+                    f"{place} is {value!r}, which is not known. The labels are "
+                    f"{checks.listing(classes, 30)}."
+                )
+            codes.append(code)
+        return torch.tensor(codes)[torch.from_numpy(rows)]

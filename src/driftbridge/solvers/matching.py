@@ -1,0 +1,195 @@
+"""Training a predictor on a coupling, with defaults that suit tables and images."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+
+from driftbridge import checks
+from driftbridge.couplings import Coupling, Pairs
+from driftbridge.examples import Examples, Recipe, examples
+from driftbridge.interpolants import Interpolant
+from driftbridge.losses import squared_errors
+from driftbridge.nn import MLP, Network, Transformer, UNet
+from driftbridge.numerics.cpu import reduced_precision
+from driftbridge.numerics.pursuit import MOST_ROWS, odd_directions
+from driftbridge.numerics.random import borrowed_global_state, subsample
+from driftbridge.numerics.tensors import is_image
+from driftbridge.numerics.train import budget, train
+from driftbridge.preconditioning import Preconditioned, is_spatial
+from driftbridge.predictors import Predictor
+
+BATCH, IMAGE_BATCH = 512, 64
+IMAGE_RATE = 8e-3
+LEAST_HELD, MOST_HELD = 4, 1024
+NETWORKS = ("mlp", "unet", "transformer")
+
+
+def build(
+    network: nn.Module | str | None,
+    coupling: Coupling,
+    heads: int,
+    generator: Generator,
+    **options: Any,
+) -> nn.Module:
+    """The network to train: the user's own, or one of ours, sized for the data and its context."""
+    if isinstance(network, nn.Module):
+        return network.to(generator.device)
+    event, context = coupling.target.shape[1:], coupling.context
+    name = checks.choice(network or ("unet" if is_image(event) else "mlp"), "network", NETWORKS)
+    if context is not None and context.is_floating_point():
+        options["context"] = context.shape[1]
+    elif context is not None:
+        options["classes"] = int(context.max()) + 1
+    with borrowed_global_state(generator):
+        if name == "mlp":
+            size = math.prod(event)
+            built: Network = MLP(
+                size, heads, 128 if size <= 32 else 256 if size <= 512 else 512, **options
+            )
+        else:
+            built = (UNet if name == "unet" else Transformer)(event, heads, **options)
+    built.to(generator.device)
+    if context is not None:
+        built.check(context)
+        if built.context:
+            built.standardise(context)
+    return built
+
+
+@torch.inference_mode(False)
+def prepare(
+    coupling: Coupling,
+    interpolant: Interpolant,
+    heads: Sequence[str],
+    network: nn.Module | str | None,
+    generator: Generator,
+    **options: Any,
+) -> Preconditioned:
+    """An untrained field that is already the Gaussian fit of the pairs."""
+    clouds = [x for x in (coupling.source, coupling.target) if hasattr(x, "shape")]
+    rows, features = min(x.shape[0] for x in clouds), math.prod(coupling.target.shape[1:])
+    room = max(256, 2**23 // features)
+
+    def some(total: int, most: int) -> Tensor:
+        return subsample(torch.arange(total, device=generator.device), most, generator)
+
+    pairs = coupling.take(some(len(coupling), room), generator)
+    scouts = [x[some(x.shape[0], min(room, (x.shape[0] + 1) // 2))] for x in clouds]  # type: ignore[index]
+    module = build(network, coupling, len(heads), generator, **options)
+    field = Preconditioned.around(module, interpolant, heads, pairs, scouts)
+    if not isinstance(module, Network):
+        field.guided, field.jumps = options.get("guided"), options.get("jumps", False)
+    if module is not network and isinstance(module, MLP):
+        with borrowed_global_state(generator):
+            module.aim(_odd_directions(field, pairs, rows))
+    return field
+
+
+@torch.inference_mode(False)
+def match(
+    field: Predictor, coupling: Coupling, recipe: Recipe, steps: int | None, generator: Generator
+) -> dict[str, Any]:
+    """Train on a coupling with about a tenth of its points held out, and report how it went."""
+    sizes = [x.shape[0] for x in (coupling.source, coupling.target) if hasattr(x, "shape")]
+    spatial, features = _is_spatial(field, coupling), math.prod(coupling.target.shape[1:])
+    # Each held-out pair comes at several times, as many as memory and time allow.
+    checked = 256 if spatial else min(4096, max(128, 2**21 // features))
+    count = min(max(min(sizes) // 10, min(min(sizes) // 6, 16)), MOST_HELD, checked // 2)
+    parts = coupling.split(count, generator) if count >= LEAST_HELD else None
+    held_out: Callable[[], Tensor] | None = None
+    if parts:
+        index = torch.arange(count, device=generator.device).repeat_interleave(checked // count)
+        pairs = parts[1].take(index, generator)
+        batch = examples(field, pairs, replace(recipe, drop=0), generator, share=False)._replace(
+            guidance=None
+        )
+        held_out = lambda: squared_errors(field, batch).view(count, -1).mean(1)  # noqa: E731
+        if isinstance(field, Preconditioned) and not spatial:
+            held_out = partial(field.calibrate, batch, count)
+    batches = _batches(field, parts[0] if parts else coupling, recipe, generator)
+
+    def loss() -> Tensor:
+        batch = next(batches)
+        with reduced_precision(generator.device) if spatial else nullcontext():
+            return squared_errors(field, batch, recipe.rule).mean()
+
+    report = optimise(
+        field,
+        coupling,
+        loss,
+        budget(max(sizes)) * (3 if spatial else 1) if steps is None else steps,
+        generator,
+        held_out,
+    )
+    return report | {"held_out_rows": count if parts else 0}
+
+
+def optimise(
+    field: Predictor,
+    coupling: Coupling,
+    loss: Callable[[], Tensor],
+    steps: int,
+    generator: Generator,
+    held_out: Callable[[], Tensor] | None = None,
+) -> dict[str, Any]:
+    """`train` at the rate that suits the network."""
+    network = field.network
+    rate = (
+        1.28 / network.width
+        if isinstance(network, MLP)
+        else IMAGE_RATE
+        if isinstance(network, Network)
+        else 2e-3
+    )
+    with borrowed_global_state(generator):
+        description = "Training {:g} to {:g}".format(*field.times)
+        training = train(
+            field,
+            loss,
+            steps,
+            held_out=held_out,
+            learning_rate=rate,
+            description=description,
+        )
+    return asdict(training)
+
+
+def batch_size(field: Predictor, coupling: Coupling) -> int:
+    """Pairs in one step."""
+    return IMAGE_BATCH if _is_spatial(field, coupling) else BATCH
+
+
+def finished(field: Predictor, network: nn.Module | str | None) -> Predictor:
+    """The field, with a network of ours frozen: else every `drift` would carry a graph."""
+    return field if isinstance(network, nn.Module) else field.requires_grad_(False)
+
+
+def _is_spatial(field: Predictor, coupling: Coupling) -> bool:
+    return is_spatial(field.network, coupling.target.shape[1:])
+
+
+def _odd_directions(field: Predictor, pairs: Pairs, rows: int) -> Tensor:
+    """Up to eight directions along which an end is clearly split or flat."""
+    ends = field.ends(pairs)[0 if pairs.noise is None else 1 :]
+    directions, scores = (torch.cat(part) for part in zip(*map(odd_directions, ends), strict=True))
+    # Pairs repeat their rows, and repeats are no evidence.
+    clear = int((scores * min(1, rows / min(len(pairs.x1), MOST_ROWS)) ** 0.5 > 4).sum())
+    return directions[scores.argsort(descending=True)[: min(clear, 8)]]
+
+
+def _batches(
+    field: Predictor, coupling: Coupling, recipe: Recipe, generator: Generator
+) -> Iterator[Examples]:
+    """Batches without end. Many are prepared at once, which spreads the cost of the small steps."""
+    size = batch_size(field, coupling)
+    together = max(1, min(16, 2**17 // size // math.prod(coupling.target.shape[1:])))
+    while True:
+        pairs = coupling.draw(together * size, generator)
+        field.record(pairs, recipe.drop)
+        yield from examples(field, pairs, recipe, generator).split(size)
