@@ -11,7 +11,7 @@ from pathlib import Path
 
 NAMES = (
     "sinkhorn", "memory", "exact", "assignment", "flow", "transport", "sde", "bridge", "guidance",
-    "meanflow", "prediction", "likelihood", "mnist", "ddpm", "commands",
+    "meanflow", "prediction", "likelihood", "mnist", "mnist_jumps", "ddpm", "commands",
 )  # fmt: skip
 PACKAGES = ("torch", "pot", "ott-jax", "jax", "torchsde", "torchcfm", "flow_matching", "diffusers")
 

@@ -19,7 +19,7 @@ from benchmarks.common import heading, row, seconds, timed
 from driftbridge.data.images import write_sheet
 
 
-def run(data):
+def run(data, name="Flow", method="neural", settings=((1, None), (2, None))):
     if data is None:
         return
     content, order = np.load(data / "mnist_5k.npz"), np.random.default_rng(0).permutation(5000)
@@ -38,17 +38,14 @@ def run(data):
         nearest = torch.cdist(torch.tensor(made), torch.tensor(train)).amin(1).median()
         return f"{(judge.predict(seen) == asked).mean():.1%}", f"{frechet:.2f}", f"{nearest:.2f}"
 
-    heading("MNIST", "Model", "Fit", "Guidance", "Calls", "Agreement", "Fréchet", "Nearest")
+    heading(
+        f"MNIST, {name}", "Model", "Fit", "Guidance", "Calls", "Agreement", "Fréchet", "Nearest"
+    )
     row("Real digits, unseen", "", "", "", *scores(images[4000:], labels[4000:]))
-    for name, options, settings in (
-        ("Flow", {}, [(1, None), (2, None)]),
-        ("MeanFlow", {"method": "meanflow"}, [(1, 1), (1, 2)]),
-    ):
-        model, took = timed(partial(db.fit, images[:4000], label=labels[:4000], seed=0, **options))
-        for w, steps in settings:
-            bound = model.given(asked, w)
-            made = bound.sample(1000, steps=steps, seed=0)
-            row(name, seconds(took), w, bound.process.calls, *scores(made, asked))
-            write_sheet(
-                made[:100], Path(f"benchmarks/pictures/mnist-{name}-{w}-{bound.process.calls}.png")
-            )
+    model, took = timed(partial(db.fit, images[:4000], label=labels[:4000], method=method, seed=0))
+    for w, steps in settings:
+        bound = model.given(asked, w)
+        made = bound.sample(1000, steps=steps, seed=0)
+        calls = bound.process.calls
+        row(name, seconds(took), w, calls, *scores(made, asked))
+        write_sheet(made[:100], Path(f"benchmarks/pictures/mnist-{name}-{w}-{calls}.png"))

@@ -72,15 +72,15 @@ def divergence(x: Tensor, probes: int | None, generator: Generator) -> Rate:
             )  # fmt: skip
             return torch.zeros_like(z) if found is None else found.reshape(z.shape)
 
-        group = max(1, 4096 // len(x)) if len(x) < FEW and x.ndim < 4 else 1
+        group = max(1, 4096 // len(x)) if len(x) < FEW and x.ndim < 4 and size > 3 else 1
         if signs is not None:
             rates = torch.cat([(pull(z) * z).flatten(2).sum(2) for z in signs.split(group)]).T
             return (value if graph else value.detach()), rates
         trace = x.new_zeros(len(x))
-        for chosen in torch.arange(size, device=x.device).split(group):
-            units = torch.nn.functional.one_hot(chosen, size).to(x).view(-1, 1, *x.shape[1:])
-            rows = pull(units.expand(-1, *x.shape)).flatten(2)
-            trace = trace + rows[torch.arange(len(chosen)), :, chosen].sum(0)
+        for first in range(0, size, group):
+            units = x.new_zeros(min(group, size - first), len(x), size)
+            units.diagonal(first, 0, 2).fill_(1)
+            trace = trace + pull(units.view(-1, *x.shape)).flatten(2).diagonal(first, 0, 2).sum(1)
         return (value if graph else value.detach()), trace[:, None]
 
     return rate

@@ -16,6 +16,7 @@ from driftbridge.guidance import Given
 from driftbridge.interpolants import rounding, within
 from driftbridge.likelihood import Likelihood, divergence, summarise
 from driftbridge.marginals import as_marginal
+from driftbridge.numerics.progress import tracked
 from driftbridge.numerics.random import Seed, as_generator
 from driftbridge.numerics.tensors import as_points, as_state, as_time, as_times, per_row
 from driftbridge.simulation import Options, simulate
@@ -129,7 +130,7 @@ class Process:
         result[0] = x
         with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
             self.calls = 0
-            for rows in _chunks(x, 12_000):
+            for rows in tracked(_chunks(x, 12_000), "Simulating"):
                 state, calls = x[rows], 0
                 for piece, leg in self._legs(times):
                     found = simulate(piece.rows(rows, len(x)), state, leg, settings, generator)
@@ -203,8 +204,9 @@ class Process:
         weights = any(weight.requires_grad for weight in self.field.parameters())
         graph = torch.is_grad_enabled() and (x.requires_grad or weights)
         ends, changes, self.calls = [], [], 0
+        chunks = _chunks(x, 4096, 2**16)
         with torch.inference_mode(False), torch.set_grad_enabled(graph):
-            for rows in _chunks(x, 4096, 2**16):
+            for rows in tracked(chunks, "Scoring"):
                 state, calls = x[rows].clone(), 0
                 rate, change = divergence(state, probes, generator), state.new_zeros(len(state), 1)
                 for piece, leg in self._legs(times[::-1] if backward else times):

@@ -1,8 +1,11 @@
 """Progress bars, which keep quiet unless standard error is a terminal."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
+
+Item = TypeVar("Item")
 
 
 @contextmanager
@@ -18,3 +21,14 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[]
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(description, total=total)
         yield lambda: bar.advance(task)
+
+
+def tracked(items: Sequence[Item], description: str) -> Iterator[Item]:
+    """The items, with a bar if there are enough of them to wait for."""
+    if len(items) < 4:
+        yield from items
+        return
+    with progress(description, len(items)) as advance:
+        for item in items:
+            yield item
+            advance()

@@ -189,6 +189,8 @@ def _teach(
         defaults["drop"] = 0.1 if guided is None else 0.3
     if is_image(rows.shape[1:]):
         defaults["density"] = "early"
+        if steps is None:  # batches of images are small, and a MeanFlow has a second phase to come
+            steps = budget(rows.shape[0]) * (3 if jumps else 5)
     field = prepare(coupling, Line(), ["velocity"], network, generator, guided=guided, jumps=jumps)
     report = match(field, coupling, Recipe(**defaults | recipe), steps, generator)
     return field, coupling, report, generator

@@ -119,14 +119,8 @@ def match(
         with reduced_precision(generator.device) if spatial else nullcontext():
             return squared_errors(field, batch, recipe.rule).mean()
 
-    report = optimise(
-        field,
-        coupling,
-        loss,
-        budget(max(sizes)) * (3 if spatial else 1) if steps is None else steps,
-        generator,
-        held_out,
-    )
+    steps = budget(max(sizes)) if steps is None else steps
+    report = optimise(field, coupling, loss, steps, generator, held_out)
     return report | {"held_out_rows": count if parts else 0}
 
 
