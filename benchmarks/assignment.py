@@ -37,7 +37,7 @@ def run(data):
                 name,
                 d,
                 f"{n:,}",
-                f"{slow * 1e3:.3g} ms",
-                f"{fast * 1e3:.3g} ms",
+                f"{slow * 1e3:,.1f} ms",
+                f"{fast * 1e3:,.1f} ms",
                 f"{slow / fast:.1f}×",
             )

@@ -58,7 +58,9 @@ class Pairs:
             groups += n * self.context.unique(dim=0, return_inverse=True)[1]
         order, members = torch.arange(n, device=groups.device), groups.argsort()
         for rows in members.split(groups.unique(return_counts=True)[1].tolist()):
-            if len(rows) > 1:
+            if len(rows) == n:  # spare the copies
+                order = assign(self.x1, self.x0)
+            elif len(rows) > 1:
                 order[rows] = rows[assign(self.x1[rows], self.x0[rows])]
         return Pairs(self.x0[order], self.x1, self.context)
 

@@ -26,7 +26,7 @@ def assign(x: Tensor, y: Tensor) -> Tensor:
     gain = x @ y.T
     if len(x) > SMALL and (spread := float(gain[:SMALL].std())) > 0:
         gain.div_(spread)
-        gain.add_(_column_duals(gain.float(), y.square().sum(1), x.shape[1]))
+        gain.add_(_column_duals(gain.float(), y.norm(dim=1).square(), x.shape[1]))
     return torch.from_numpy(linear_sum_assignment(gain.neg_().cpu().numpy())[1]).to(x.device)
 
 

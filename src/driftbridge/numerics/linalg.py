@@ -14,8 +14,8 @@ def covariance(x: Tensor, y: Tensor | None = None) -> Tensor:
 
 def centred(x: Tensor) -> Tensor:
     """Rows flattened, in float64, less their mean."""
-    x = x.flatten(1).double()
-    return x - x.mean(0)
+    x = x.flatten(1).to(torch.float64, copy=True)
+    return x.sub_(x.mean(0))
 
 
 def spectral(matrix: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
