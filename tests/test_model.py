@@ -82,6 +82,12 @@ def test_one_wrong_column_among_many_is_flagged():
     assert scores[1]["distance"] < 0.02 < 0.4 < scores[1]["column"]
 
 
+def test_a_column_that_is_nearly_constant_raises_no_alarm():
+    data = torch.randn(3000, 20)
+    data[:, 0] = torch.arange(3000) < 6
+    assert db.fit(data, steps=20, seed=0).report["marginals"][0]["matched"]
+
+
 def test_a_poor_fit_is_flagged():
     with pytest.warns(db.DriftbridgeWarning, match="does not match the data at time 0, 1"):
         model = db.fit(torch.randn(1000), two_modes(1000, 0.05), method="gaussian")

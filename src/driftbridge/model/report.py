@@ -130,7 +130,9 @@ def score_marginals(observed: dict[float, Tensor], arrived: Arrivals) -> list[di
         # Among many columns, the energy distance overlooks one with the wrong shape.
         levels = (torch.arange(SCORED) + 0.5) / SCORED
         ours, theirs = (x.sort(0).values[(levels * len(x)).long()] for x in (after, data))
-        column = float((ours - theirs).abs().mean(0).max()) * len(scale) ** 0.5
+        # A column that is nearly always one value has no shape for a smooth model to match.
+        shaped = (theirs == theirs[SCORED // 2]).double().mean(0) < 0.9
+        column = float(((ours - theirs).abs().mean(0) * shaped).max()) * len(scale) ** 0.5
         chance = (1 / len(data) + 1 / independent) ** 0.5
         scores.append(
             {

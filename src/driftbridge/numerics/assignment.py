@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from driftbridge.numerics.linalg import centred
+from driftbridge.numerics.cpu import linear
 
 SMALL = 64
 ROUNDS = 12
@@ -22,8 +22,10 @@ def assign(x: Tensor, y: Tensor) -> Tensor:
     """
     from scipy.optimize import linear_sum_assignment
 
-    x, y = centred(x), centred(y)
-    gain = x @ y.T
+    x, y = ((z - z.mean(0)).flatten(1) for z in (x, y))
+    # Scaled, so that float32 products neither overflow nor vanish in any units.
+    x, y = (z.div_(z.abs().max().clamp(min=1e-37)) for z in (x, y))
+    gain = linear(x, y).double()
     if len(x) > SMALL and (spread := float(gain[:SMALL].std())) > 0:
         gain.div_(spread)
         gain.add_(_column_duals(gain.float(), y.norm(dim=1).square(), x.shape[1]))
