@@ -102,7 +102,7 @@ def test_two_tables_without_headers(folder):
         ("fit cells.csv --columns maturity,cell -o run", "column 'cell' is 'd0-0-0'"),
         ("fit cells.csv -o cells.csv", "is a file, where a folder is needed"),
         ("sample run --given a -o kept.csv", "fitted without labels"),
-        ("score run cells.csv -o kept.csv", "needs a flow"),
+        ("score run cells.csv -o kept.csv", "source with a density"),
         ("sample nowhere -o kept.csv", "not a saved run"),
         ("sample run --at 4 -o kept.csv", "outside the span 0 to 3"),
         ("sample run --at soon -o kept.csv", "'soon', which is not a time"),

@@ -23,10 +23,21 @@ def matched(law, n, seed):
 
 
 X0, X1 = matched(SOURCE, 3000, 1), matched(TARGET, 2500, 2)
+
+
+def opaque(reference):
+    """The same reference, with nothing to show that it is linear."""
+    return db.Diffusion(reference.drift, reference.noise if reference.sigma else 0)
+
+
 SOLVERS = {
     "gaussian": lambda reference: db.solvers.gaussian(SOURCE, TARGET, reference, TIMES),
     "cloud": lambda reference: db.solvers.cloud(X0, X1, reference, TIMES),
     "neural": lambda reference: db.solvers.neural(X0, X1, reference, TIMES, steps=300, seed=0),
+    "mixture": lambda reference: db.solvers.mixture(X0, X1, reference, TIMES, seed=0),
+    "grid": lambda reference: db.solvers.grid(SOURCE, TARGET, reference, TIMES, shape=96),
+    "grid of samples": lambda reference: db.solvers.grid(X0, X1, reference, TIMES, shape=96),
+    "grid scheme": lambda reference: db.solvers.grid(SOURCE, TARGET, opaque(reference), TIMES),
 }
 PROBLEMS = REFERENCES | {"noiseless": db.Brownian(0)}
 
@@ -40,6 +51,10 @@ def solve(solver, problem):
 @pytest.mark.parametrize("problem", PROBLEMS)
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_paths_have_the_bridges_law(solver, problem, backward):
+    if problem == "noiseless" and solver.startswith(("mixture", "grid")):
+        with pytest.raises(db.InputError, match="needs a reference with noise"):
+            solve(solver, problem)
+        return
     process, truth = solve(solver, problem), solve("gaussian", problem).field
     times = [TIMES[0], MIDDLE, TIMES[1]][:: -1 if backward else 1]
     paths = process.paths(matched(TARGET if backward else SOURCE, 8000, 3), times, seed=0)
@@ -52,7 +67,7 @@ def test_paths_have_the_bridges_law(solver, problem, backward):
 
 
 @pytest.mark.parametrize("problem", REFERENCES)
-@pytest.mark.parametrize("solver", ["cloud", "neural"])
+@pytest.mark.parametrize("solver", [name for name in SOLVERS if name != "gaussian"])
 def test_fields_are_the_bridges(solver, problem):
     process, truth = solve(solver, problem), solve("gaussian", problem)
     x = truth.sample(500, MIDDLE, seed=0)

@@ -219,5 +219,5 @@ def test_any_distribution_may_be_the_source():
 
 
 def test_a_bridge_between_samples_has_no_likelihood():
-    with pytest.raises(db.MissingQuantityError, match="needs a flow without noise"):
+    with pytest.raises(db.MissingQuantityError, match="source with a density"):
         db.solvers.cloud(X, X, db.Brownian(1)).log_prob(X)

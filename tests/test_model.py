@@ -193,10 +193,8 @@ def test_bad_fits_are_refused_with_the_cause(arguments, options, message):
         db.fit(*arguments, **options)
 
 
-def test_lost_pairs_and_repeated_rows_are_flagged():
-    with pytest.warns(db.DriftbridgeWarning, match="paths cross"):
-        db.fit(CLOUD, -CLOUD, paired=True, steps=5)
-    model = db.fit(CLOUD, 2 * CLOUD, paired=True, sigma=0, steps=5)
+def test_repeated_rows_are_flagged():
+    model = db.fit(CLOUD, 2 * CLOUD, sigma=0, steps=5)
     with pytest.warns(db.DriftbridgeWarning, match="only 300 of these rows differ"):
         model.sample(600)
     with pytest.raises(db.InputError, match="Give their time as start"):

@@ -66,11 +66,18 @@ def test_singular_ends_are_never_evaluated(predicts, method):
     assert relative(flow.transport(3 + 0.5 * z, 1, 0, method=method), z) < tolerance
 
 
+def test_one_seed_for_the_rows_and_for_each_leg_does_not_repeat_their_noise():
+    law = db.Normal([0.0])
+    bridge, x = db.solvers.gaussian(law, law, db.Brownian(1)), law.sample(20_000, seed=0)
+    end = bridge.transport(bridge.transport(x, 0, 0.5, seed=0), 0.5, 1, seed=0)
+    assert [float((x * end).mean()), float(end.var())] == pytest.approx([0.618, 1], abs=0.03)
+
+
 def test_plain_functions_make_a_process():
     field = db.Formula(db.Brownian(0.5), (0, 2), drift=lambda x, t: -x * t)
     x = db.Process(field, db.Points([[1.0]])).sample(10_000)
     assert x.mean() == pytest.approx(torch.e**-2, abs=0.01)
-    with pytest.raises(db.MissingQuantityError, match="no backward_drift"):
+    with pytest.raises(db.MissingQuantityError, match="backward_drift does not follow"):
         db.Process(field).transport(x, 2, 0)
 
 

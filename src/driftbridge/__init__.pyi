@@ -34,3 +34,8 @@ from .references import OrnsteinUhlenbeck as OrnsteinUhlenbeck
 from .references import VariancePreserving as VariancePreserving
 
 __version__: str
+from . import diagnostics as diagnostics
+from .costs import Cost as Cost
+from .densities import Density as Density
+from .references import Diffusion as Diffusion
+from .solvers.schemes import fokker_planck as fokker_planck

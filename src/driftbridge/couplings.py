@@ -10,13 +10,11 @@ from torch import Generator, Tensor
 from driftbridge.errors import InputError
 from driftbridge.marginals import Marginal, Normal, Points, as_marginal
 from driftbridge.numerics.assignment import assign
-from driftbridge.numerics.plans import Plan
 from driftbridge.numerics.random import Seed, permutation, resample
 from driftbridge.numerics.tensors import as_context, as_state, same_event
 
-DRAWS = 32
-"""Pairs drawn from a plan for each point, up to `MOST_PAIRS` in all."""
 MOST_PAIRS = 2**19
+"""That are drawn once, from a plan or by weight."""
 
 
 class Pairs:
@@ -25,7 +23,12 @@ class Pairs:
     Args:
         context: What each pair is conditioned on: a class `(batch,)` or a vector `(batch, k)`.
         noise: The law of `x0`, if it is Gaussian and independent of `x1` and of the context.
+
+    Attributes:
+        head: If set, the one head that each pair may teach, by its index.
     """
+
+    head: Tensor | None = None
 
     def __init__(self, x0: Any, x1: Any, context: Any = None, noise: Normal | None = None) -> None:
         x0, x1 = as_state(x0, "x0"), as_state(x1, "x1")
@@ -92,14 +95,16 @@ class Coupling:
     Attributes:
         context: One for each row of the target.
         minibatch: If set, each run of this many drawn pairs is paired again by exact transport.
+        head: As in `Pairs`, for each row of the target.
     """
 
-    source: Tensor | Marginal
+    source: Rows | Marginal
     target: Rows
     rows: Tensor
     columns: Tensor
     context: Tensor | None = None
     minibatch: int | None = None
+    head: Tensor | None = None
 
     @classmethod
     def of_rows(
@@ -118,12 +123,6 @@ class Coupling:
             index = resample(weights, max(MOST_PAIRS, len(index)), generator)
         return cls(source, target, index, index, context)
 
-    @classmethod
-    def of_plan(cls, x0: Tensor, x1: Tensor, plan: Plan, generator: Generator) -> "Coupling":
-        """Pairs drawn once from a plan between the rows of x0 and x1."""
-        n = max(len(x0), len(x1))
-        return cls(x0, x1, *plan.pairs(n * max(1, min(DRAWS, MOST_PAIRS // n)), generator))
-
     def __len__(self) -> int:
         return len(self.columns)
 
@@ -131,8 +130,10 @@ class Coupling:
         """The pairs at `index`."""
         columns = self.columns[index]
         x1, context = self.target[columns], None if self.context is None else self.context[columns]
-        if isinstance(self.source, Tensor):
-            return Pairs(self.source[self.rows[index]], x1, context)
+        if hasattr(self.source, "shape"):
+            pairs = Pairs(self.source[self.rows[index]], x1, context)  # type: ignore[index]
+            pairs.head = None if self.head is None else self.head[columns]
+            return pairs
         pairs = Pairs.from_noise(x1, self.source, context=context, seed=generator)
         return pairs if self.minibatch is None else pairs.optimal(self.minibatch)
 
@@ -153,7 +154,8 @@ class Coupling:
         )
         if shared.double().mean() > 0.4:
             return None
-        rest, out = (
-            replace(self, rows=self.rows[k], columns=self.columns[k]) for k in (~shared, held)
-        )
-        return rest, out
+        return self.subset(~shared), self.subset(held)
+
+    def subset(self, chosen: Tensor) -> "Coupling":
+        """Only the chosen pairs."""
+        return replace(self, rows=self.rows[chosen], columns=self.columns[chosen])

@@ -136,7 +136,16 @@ def examples(
         weights = weights * per_row(
             torch.where(dropped, 0.5 / recipe.drop, 0.5 / (1 - recipe.drop)), weights
         )
+    weights = own_heads(weights, pairs.head)
     return Examples(inputs, truth, weights, field.clock(t, x), context, dropped, guidance)
+
+
+def own_heads(weights: Tensor, head: Tensor | None) -> Tensor:
+    """The weights of two heads' errors, with each row's given wholly to the head it teaches."""
+    if head is None:
+        return weights
+    first, second = weights.chunk(2, 1)
+    return 2 * torch.cat([first * per_row(1 - head, first), second * per_row(head, second)], 1)
 
 
 def _gain(field: Predictor, name: str, t: Tensor) -> Tensor:
@@ -189,6 +198,8 @@ def shared_ends(
         if context is not None and dropped is not None:  # only an equal context could explain it
             alike = (context[rows, None] == context[rows]).view(*logits.shape, -1).all(2)
             logits.masked_fill_(~(alike | dropped[rows, None]), -torch.inf)
+        if pairs.head is not None:
+            logits.masked_fill_(pairs.head[rows, None] != pairs.head[rows], -torch.inf)
         weights = logits.sub_(logits.amax(1, keepdim=True)).clamp_(min=-60).exp2_().to(value)
         move.copy_(weights @ value / weights.sum(1, keepdim=True) - value)
     # Where the noise is tiny, rounding would decide the weights: keep the pair's own ends.

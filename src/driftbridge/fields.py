@@ -7,14 +7,15 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
+from driftbridge import checks
 from driftbridge.errors import InputError, MissingQuantityError
 from driftbridge.interpolants import Interpolant, missing, quantity, singular, within
 from driftbridge.marginals import Normal
 from driftbridge.numerics.integrate import Function, call
 from driftbridge.numerics.tensors import Time, as_span, as_state, as_time, combine, per_row
-from driftbridge.references import Brownian, Reference
+from driftbridge.references import Brownian, Linear, Reference, as_reference
 
 
 class Field(nn.Module):
@@ -27,6 +28,7 @@ class Field(nn.Module):
         focus: How strongly training times crowd toward the ends of the span; see `warp`.
         jumps: Whether the field predicts mean velocities over whole steps (MeanFlow).
         finest: The last share of the span in which anything still happens to a path.
+        cell: The distance under which the field is only interpolated, if it is on a grid.
     """
 
     reference: Reference
@@ -35,6 +37,7 @@ class Field(nn.Module):
     focus: float = 1.0
     finest: float = 1e-3
     jumps: bool = False
+    cell: float = 0.0
 
     def has(self, name: str) -> bool:
         """Whether the field determines the quantity."""
@@ -47,6 +50,25 @@ class Field(nn.Module):
     def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
         """The quantity, for arguments that are already checked."""
         raise missing(name, ())
+
+    def value(self, x: Tensor, t: float) -> Tensor:
+        """V = −log φ, the least cost still to come, `(batch,)`."""
+        raise MissingQuantityError(
+            "This process has no value function: it knows its drift, but not the potential behind "
+            "it. The Gaussian, mixture and grid bridges have one."
+        )
+
+    def log_density(self, x: Tensor, t: float) -> Tensor | None:
+        """log p_t, `(batch,)`, if the field knows it without integrating."""
+        return None
+
+    def draws(self, t: float, end: str, stepped: bool) -> bool:
+        """Whether paths from time t use `draw_end`; `stepped` says that steps were asked for."""
+        return False
+
+    def draw_end(self, x: Tensor, t: float, end: str, generator: Generator, **given: Any) -> Tensor:
+        """A draw of the "source" or the "target" of each path that is at x at time t."""
+        raise missing(end, ())
 
     def forward(self, x: Any, t: Any, name: str = "velocity") -> Tensor:
         """The named quantity at each row of x, for one time or one per row."""
@@ -81,6 +103,11 @@ class Field(nn.Module):
         far = grid[(end - grid) / (end - origin) > 0.035]
         return torch.cat([far, end - shares * (end - origin)]).tolist()
 
+    def resolve(self, share: float) -> None:
+        """Crowd the times toward the ends, enough to resolve this last share of the span."""
+        self.finest = min(max(share, 1e-9), Field.finest)
+        self.focus = min(2 * math.log(self.finest) / math.log(Field.finest), 4.0)
+
     def warp(self, u: Tensor, focus: float) -> Tensor:
         """The time at share u of the way: uᵖ / (uᵖ + (1 − u)ᵖ) of the span, with p = `focus`.
 
@@ -95,7 +122,48 @@ class Field(nn.Module):
         return early / (early + late)
 
 
-class Formula(Field):
+LEANS = {"drift": 0.5, "velocity": 0.0, "backward_drift": -0.5}
+"""Each motion is the velocity, plus this many times σ² · score."""
+
+
+class Derived(Field):
+    """A field of any reference. Two of its three motions and its score give the other two.
+
+    Subclasses set `known` and give `compute`.
+    """
+
+    known: Sequence[str]
+
+    def compute(self, x: Tensor, t: Time, name: str) -> Tensor:
+        """One of the known quantities."""
+        raise missing(name, ())
+
+    def has(self, name: str) -> bool:
+        motions = sum(known in LEANS for known in self.known)
+        if name in self.known or not self.reference.sigma:  # without noise the motions are one
+            return name in self.known or (name in LEANS and motions > 0)
+        return name in (*LEANS, "score") and motions + ("score" in self.known) > 1
+
+    def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
+        if not self.has(name):
+            raise MissingQuantityError(
+                f"This field has only {checks.listing(self.known)}, and its {name} does not "
+                f"follow. To a db.Formula, pass {name}=, or both drift= and score=."
+            )
+        if name in self.known:
+            return self.compute(x, t, name)
+        first, *others = (known for known in self.known if known in LEANS)
+        motion, diffusion = self.compute(x, t, first), per_row(self.reference.noise(t) ** 2, x)
+        if not self.reference.sigma:
+            return motion
+        if others:
+            push = (motion - self.compute(x, t, others[0])) / (LEANS[first] - LEANS[others[0]])
+        else:
+            push = diffusion * self.compute(x, t, "score")
+        return push / diffusion if name == "score" else motion + (LEANS[name] - LEANS[first]) * push
+
+
+class Formula(Derived):
     """A field from plain functions of (x, t), each named after its quantity.
 
     >>> field = Formula(Brownian(0.5), drift=lambda x, t: -x)
@@ -107,19 +175,12 @@ class Formula(Field):
         self, reference: Reference | None = None, times: Any = (0, 1), **functions: Function
     ) -> None:
         super().__init__()
-        self.reference, self.times = reference or Brownian(0), as_span(times)
+        self.times = span = as_span(times)
+        self.reference = as_reference(reference or Brownian(0), span)
         self.functions = {quantity(k, "A function's name"): f for k, f in functions.items()}
-        motions = ("velocity", "drift", "backward_drift")
-        given = [functions[name] for name in motions if name in functions]
-        if given and not self.reference.sigma:  # without noise the three are one
-            self.functions |= dict.fromkeys(motions, given[0])
+        self.known = tuple(self.functions)
 
-    def has(self, name: str) -> bool:
-        return name in self.functions
-
-    def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
-        if not self.has(name):
-            raise MissingQuantityError(f"This field has no {name}; pass {name}= to db.Formula.")
+    def compute(self, x: Tensor, t: Time, name: str) -> Tensor:
         return call(self.functions[name], x, t, name)
 
 
@@ -131,6 +192,7 @@ class Interpolated(Field):
             expected source give the score: ∇ log p_t = ∇ log noise(E[x0 | x_t]) / a.
     """
 
+    reference: Linear
     noise: Normal | None = None
 
     def __init__(self, interpolant: Interpolant, heads: Sequence[str]) -> None:
@@ -193,9 +255,8 @@ class Interpolated(Field):
 class Solved(Interpolated):
     """A bridge whose ends can be drawn given any state, so that paths need no time steps."""
 
-    def draw_end(self, x: Tensor, t: float, end: str, generator: torch.Generator) -> Tensor:
-        """A draw of the "source" or the "target" of each path that is at x at time t."""
-        raise missing(end, ())
+    def draws(self, t: float, end: str, stepped: bool) -> bool:
+        return not stepped
 
 
 class Piecewise(Field):
@@ -218,6 +279,12 @@ class Piecewise(Field):
 
     def has(self, name: str) -> bool:
         return all(piece.has(name) for piece in self.pieces)
+
+    def value(self, x: Tensor, t: float) -> Tensor:
+        return self.pieces[bisect_right(self.times[1:-1], t)].value(x, t)
+
+    def log_density(self, x: Tensor, t: float) -> Tensor | None:
+        return self.pieces[bisect_right(self.times[1:-1], t)].log_density(x, t)
 
     def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
         knots, backward = self.times[1:-1], name in ("source", "backward_drift")

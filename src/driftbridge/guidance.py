@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from driftbridge import checks
 from driftbridge.errors import InputError
@@ -88,6 +88,12 @@ class Given(Interpolated):
 
     def defined(self, head: str, t: Time) -> bool:
         return self.field.defined(head, t)
+
+    def draws(self, t: float, end: str, stepped: bool) -> bool:
+        return self.field.draws(t, end, stepped)
+
+    def draw_end(self, x: Tensor, t: float, end: str, generator: Generator, **given: Any) -> Tensor:
+        return self.field.draw_end(x, t, end, generator, context=self._expand(len(x)).to(x.device))
 
     def rows(self, chosen: slice, total: int) -> Field:
         self._expand(total)

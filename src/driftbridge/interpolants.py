@@ -30,7 +30,7 @@ from driftbridge import checks
 from driftbridge.errors import InputError, MissingQuantityError
 from driftbridge.numerics.random import Seed, as_generator, normal_like
 from driftbridge.numerics.tensors import Time, as_span, as_state, as_time, combine, same_event
-from driftbridge.references import Brownian, Reference, VariancePreserving
+from driftbridge.references import Brownian, Linear, Reference, VariancePreserving, as_reference
 
 QUANTITIES = ("source", "target", "displacement", "score", "velocity", "drift", "backward_drift")
 
@@ -63,10 +63,13 @@ class Interpolant:
     """A random path from x0 at `times[0]` to x1 at `times[1]`. Subclasses give `coefficients`."""
 
     def __init__(self, reference: Reference, times: Any) -> None:
-        if not isinstance(reference, Reference):
-            raise InputError(f"reference must be like db.Brownian(sigma=0.5), not {reference!r}.")
-        self.reference, self.times = reference, as_span(times)
-        reference.check_span(*self.times)
+        self.times = as_span(times)
+        if not isinstance(reference := as_reference(reference, self.times), Linear):
+            raise InputError(
+                f"{reference} has no Gaussian transition, so it cannot be pinned. Use a linear "
+                "reference, or the solvers that take any drift: grid and neural."
+            )
+        self.reference: Linear = reference
         self._routes: dict[tuple[str, tuple[str, ...]], list[tuple[str, ...]]] = {}
 
     def coefficients(self, t: Time) -> tuple[Row, Row]:
@@ -232,7 +235,7 @@ class Noising(Interpolant):
             log ᾱ is linear.
     """
 
-    def __init__(self, schedule: Reference | Tensor | None = None) -> None:
+    def __init__(self, schedule: Linear | Tensor | None = None) -> None:
         super().__init__(Brownian(0), (0, 1))
         if not isinstance(schedule, Tensor):
             ticks = torch.arange(1, 1001, dtype=torch.float64) / 1000

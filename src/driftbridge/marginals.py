@@ -135,6 +135,53 @@ class Points:
         return self.x[resample(self.weights, checks.count(n, "n"), generator)]
 
 
+class Labelled:
+    """Points that each have a context: a class `(n,)` or a vector `(n, k)`."""
+
+    def __init__(self, points: Points, context: Tensor) -> None:
+        self.points, self.context = points, context
+
+    def sample(self, n: int, seed: Seed = None) -> Tensor:
+        """n rows, whatever their contexts."""
+        return self.points.sample(n, seed)
+
+    def given(self, context: Tensor) -> Marginal:
+        """Rows of one context, or one row for each. A vector draws on the √n nearest."""
+        return _Chosen(self, context)
+
+
+class _Chosen:
+    def __init__(self, rows: Labelled, context: Tensor) -> None:
+        self.rows, self.context = rows, context
+
+    def given(self, context: Tensor) -> Marginal:
+        return self.rows.given(context)
+
+    def sample(self, n: int, seed: Seed = None) -> Tensor:
+        (points, known), wanted = (self.rows.points, self.rows.context), self.context
+        if len(wanted) not in (1, n):
+            raise InputError(
+                f"There are {len(wanted):,} contexts for {n:,} rows. Give one, or {n:,}."
+            )
+        generator, drawn = (
+            as_generator(seed, known.device),
+            points.x.new_empty(n, *points.x.shape[1:]),
+        )
+        kinds, groups = wanted.to(known).unique(dim=0, return_inverse=True)
+        for index, kind in enumerate(kinds):
+            near, places = known == kind, (groups == index).expand(n)
+            if known.is_floating_point():
+                gaps = (
+                    ((known - kind) / known.std(0, correction=0))
+                    .nan_to_num(0, 0, 0)
+                    .square()
+                    .sum(1)
+                )
+                near = gaps <= gaps.kthvalue(math.isqrt(len(gaps))).values
+            drawn[places] = points.x[resample(points.weights * near, int(places.sum()), generator)]
+        return drawn
+
+
 class Mixture:
     """Σ weights[k] · components[k], for Gaussian components. `labels` puts each in a class."""
 

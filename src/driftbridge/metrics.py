@@ -1,13 +1,20 @@
 """Distances between samples."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from driftbridge.numerics.kernels import BLOCK
+from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.plans import sinkhorn
+from driftbridge.numerics.pursuit import odd_directions
 from driftbridge.numerics.tensors import as_points, same_event
+
+CHECKED = 1000
+"""Rows of each sample that a solver's report compares."""
+NEIGHBOURS = 5
 
 
 def energy_distance(x: Any, y: Any) -> float:
@@ -18,7 +25,8 @@ def energy_distance(x: Any, y: Any) -> float:
     """
     x, y = as_points(x, "x"), as_points(y, "y")
     same_event(x, y, "x and y")
-    return max(2 * _mean_distance(x, y) - _mean_distance(x, x) - _mean_distance(y, y), 0.0)
+    across, first, second = _mean_distances(x, y)
+    return max(2 * across - first - second, 0.0)
 
 
 def energy_floor(x: Any, n: int) -> float:
@@ -27,9 +35,56 @@ def energy_floor(x: Any, n: int) -> float:
     return _mean_distance(x, x) * len(x) / max(len(x) - 1, 1) * (1 / len(x) + 1 / n)
 
 
+def mismatch(made: Tensor, observed: Tensor) -> dict[str, float]:
+    """The energy `distance` and its `floor`, in units of the observed rows' spread."""
+    spread = float(centred(observed).square().sum(1).mean().sqrt()) or 1.0
+    across, own, theirs = _mean_distances(made, observed)
+    floor = theirs * len(observed) / max(len(observed) - 1, 1) * (1 / len(observed) + 1 / len(made))
+    return {"distance": max(2 * across - own - theirs, 0) / spread, "floor": floor / spread}
+
+
+def discrepancy(x: Any, y: Any) -> float:
+    """How clearly two samples differ, in standard errors. Under 4, no test here can tell.
+
+    It is the larger of two: how often a row's nearest neighbours come from its own sample
+    (Schilling 1986), which sees local shape, and the largest gap between distribution functions
+    along the principal axes of y and the directions in which y is least Gaussian.
+    """
+    x, y = as_points(x, "x"), as_points(y, "y")
+    same_event(x, y, "x and y")
+    n = min(len(x), len(y))
+    if n <= NEIGHBOURS:
+        return 0.0
+    both = centred(torch.cat([x[:n], y[:n]]))
+    both = (both / (float(both.std()) or 1.0)).float()
+    sign, lengths, agreement = both.new_ones(2 * n), both.square().sum(1), 0.0
+    sign[n:] = -1
+    for rows in torch.arange(2 * n, device=both.device).split(max(1, BLOCK // (2 * n))):
+        gaps = torch.addmm(lengths, both[rows], both.T, alpha=-2)
+        gaps[torch.arange(len(rows)), rows] = torch.inf
+        agreement += float(sign[rows] @ sign[gaps.topk(NEIGHBOURS, largest=False).indices].sum(1))
+    # Most neighbours are mutual, which nearly doubles the variance.
+    local = agreement / (2 * 2 * n * NEIGHBOURS) ** 0.5
+    axes = _axes(both[n:])
+    walks = sign[(both @ axes).argsort(0)].cumsum(0).abs().max() / (2 * n) ** 0.5
+    # A gap of K has a chance near 2 exp(−2K²) in each direction, as a normal score of 2K has.
+    return max(local, math.sqrt(max(4 * float(walks) ** 2 - 2 * math.log(2 * axes.shape[1]), 0)))
+
+
+def _axes(x: Tensor) -> Tensor:
+    principal = torch.linalg.svd(x[:1000] - x.mean(0), full_matrices=False).Vh[:32]
+    turned = x @ principal.T
+    spread = turned.std(0).clamp(min=1e-6)
+    return torch.cat([principal, odd_directions(turned / spread)[0] / spread @ principal]).T
+
+
 def wasserstein(x: Any, y: Any) -> float:
     """The exact 2-Wasserstein distance between two samples."""
     return (2 * sinkhorn(x, y, 0).cost()) ** 0.5
+
+
+def _mean_distances(x: Tensor, y: Tensor) -> tuple[float, float, float]:
+    return _mean_distance(x, y), _mean_distance(x, x), _mean_distance(y, y)
 
 
 def _mean_distance(x: Tensor, y: Tensor) -> float:

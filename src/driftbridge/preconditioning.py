@@ -1,6 +1,5 @@
 """The predictor that the solvers train: a Gaussian fit, and a network for the rest."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,17 +8,18 @@ from torch import Tensor, nn
 
 from driftbridge.couplings import Pairs
 from driftbridge.examples import Examples
-from driftbridge.fields import Field
 from driftbridge.interpolants import Interpolant
 from driftbridge.marginals import Normal
 from driftbridge.nn import MLP
-from driftbridge.numerics.linalg import covariance
+from driftbridge.numerics.linalg import centred, covariance
 from driftbridge.numerics.tensors import Time, combine, per_row
 from driftbridge.predictors import Predictor
 
 MOST_ROTATED = 1024
 MOST_MIXED = 64
 KNOTS = 4
+MOST = 12.0
+"""Deviations at which a network's inputs, and a bridge's outputs, are cut off."""
 FLOOR = 1e-12
 """The least variance of a direction, relative to the largest."""
 
@@ -65,6 +65,9 @@ class Preconditioned(Predictor):
         mixing: What the axes add to each other's regressions, `(times, d, heads · d)`, or None.
         trust: From 0 to 1 by time, head and axis; see `calibrate`. Training ignores it.
         noise, dropped: What training recorded; see `Predictor`.
+        reach: For a noisy bridge, the length of the longest input that training is likely to see.
+            Noise now and then pushes a path beyond it, where a network says anything and the path
+            can run away. So there the network fades out, and the Gaussian leads the path back.
     """
 
     means: Tensor
@@ -87,9 +90,10 @@ class Preconditioned(Predictor):
         trust: Tensor,
         noise: Normal | None = None,
         dropped: bool | None = None,
+        reach: float | None = None,
     ) -> None:
         super().__init__(network, interpolant, predicts, noise=noise)
-        self.dropped = dropped
+        self.dropped, self.reach = dropped, reach
         self.predicts, self.event = list(predicts), tuple(means.shape[1:])
         names = "means", "scales", "axes", "moments", "mixing", "trust"
         for name, value in zip(names, (means, scales, axes, moments, mixing, trust), strict=True):
@@ -99,8 +103,7 @@ class Preconditioned(Predictor):
             variances = moments[:2][moments[:2] > 10 * FLOOR * moments[:2].max()]
             added = self.reference.transition(*interpolant.times)[1]
             thinnest = float(variances.min()) / added if len(variances) else 1.0
-            self.finest = min(max(thinnest / 30, 1e-9), self.finest)
-            self.focus = min(2 * math.log(self.finest) / math.log(Field.finest), 4.0)
+            self.resolve(thinnest / 30)
 
     @classmethod
     def around(
@@ -145,6 +148,12 @@ class Preconditioned(Predictor):
         means = means.view(2, *event)
         trust = moments.new_ones(KNOTS, len(predicts) * len(scales)).float()
         field = cls(network, interpolant, predicts, means, scales, axes, moments, None, trust)
+        if interpolant.reference.sigma and not spatial:
+            lengths = [
+                (x / v.sqrt()).clamp(-MOST, MOST).norm(dim=1).max()
+                for x, v in zip((x0, x1), moments[:2], strict=True)
+            ]
+            field.reach = max(*map(float, lengths), len(scales) ** 0.5 + 2.5)
         # Full covariances are worth their noise only with many rows for each column.
         if (
             pairs.noise is None
@@ -153,6 +162,32 @@ class Preconditioned(Predictor):
         ):
             field.mixing = field._mixing(x0, x1)
         return field
+
+    def recouple(self, pairs: Pairs) -> None:
+        """Fit the Gaussian's correlations again to other pairs, and keep its marginals."""
+        ends = [centred(x) for x in self.ends(pairs)]
+        if is_spatial(self.network, pairs.x1.shape[1:]):
+            share = (ends[0] * ends[1]).sum() / (ends[0].norm() * ends[1].norm())
+            self.moments[2] = share.nan_to_num(0) * self.moments[:2].prod(0).sqrt()
+            return
+        x0, x1 = (
+            x * (variance / x.square().mean(0).clamp(min=1e-300)).sqrt()
+            for x, variance in zip(ends, self.moments[:2], strict=True)
+        )
+        self.moments[2] = (x0 * x1).mean(0)
+        if self.mixing is not None:
+            self.mixing = self._mixing(x0, x1)
+
+    def lesson(self, x: Tensor, t: Tensor, values: Sequence[Tensor]) -> Examples:
+        """Examples that teach each head to give its value at (x, t), all in the user's units."""
+        table = self.interpolant.table(t)
+        state, *truths = (
+            self._enter(value, self._mean(table[name]))
+            for value, name in zip((x, *values), ("state", *self.heads), strict=True)
+        )
+        return Examples(
+            *self.regression(state, t, truths, None), self.clock(t, x), None, None, None
+        )
 
     def _mixing(self, x0: Tensor, x1: Tensor) -> Tensor:
         """The full regression less the one along each axis, tabulated in the network's units."""
@@ -213,16 +248,19 @@ class Preconditioned(Predictor):
 
     def predict(self, x: Tensor, t: Time, names: Sequence[str], **given: Any) -> dict[str, Tensor]:
         table = self.interpolant.table(t)
-        centred = self._enter(x, self._mean(table["state"]))
-        inputs, fits = self._frame(centred, t, names)
+        state = self._enter(x, self._mean(table["state"]))
+        inputs, fits = self._frame(state, t, names)
         clock = self.clock(t, x)
         output = self.run(inputs, clock, **given) * (_hats(clock) @ self.trust)
+        if self.reach is not None:
+            fade = (5 - 4 / self.reach * inputs.norm(dim=1, keepdim=True)).clamp(0, 1)
+            output = output.clamp(-MOST, MOST) * fade
         output = output + self._mixed(inputs, clock)
         outputs = output.chunk(len(self.heads), 1)
         values = {}
         for name, (slope, spread) in zip(names, fits, strict=True):
             head = self.heads.index(name)
-            value = torch.addcmul(slope * centred, spread, outputs[head])
+            value = torch.addcmul(slope * state, spread, outputs[head])
             value = value if self.axes is None else value @ self.axes.T
             value = (value * self.scales.to(x.dtype)).view(x.shape)
             values[name] = value + self._mean(table[name]).to(x.dtype)
@@ -262,9 +300,9 @@ class Preconditioned(Predictor):
     def _enter(self, x: Tensor, mean: Tensor) -> Tensor:
         """Centred, flattened, scaled and turned to the axes, in float32."""
         rounded = mean.to(x.dtype)
-        centred = (x - rounded - (mean - rounded).to(x.dtype)).flatten(1)
-        centred = (centred / self.scales.to(x.dtype)).float()
-        return centred if self.axes is None else centred @ self.axes
+        x = (x - rounded - (mean - rounded).to(x.dtype)).flatten(1)
+        x = (x / self.scales.to(x.dtype)).float()
+        return x if self.axes is None else x @ self.axes
 
     def _frame(
         self, x: Tensor, t: Time, names: Sequence[str]
@@ -295,4 +333,4 @@ class Preconditioned(Predictor):
             least = mix(1e-8 * r0 * r0, 1e-8 * r1 * r1, 0, 0, 1e-8 * rw * lean)
             fits.append((slope.float(), (residual.clamp(min=0) + least).sqrt().float()))
         # A row far outside the data is carried by the linear part, and cannot derail the network.
-        return (x * variance.rsqrt().float()).clamp(-12, 12), fits
+        return (x * variance.rsqrt().float()).clamp(-MOST, MOST), fits

@@ -18,8 +18,9 @@ from driftbridge.likelihood import Likelihood, divergence, summarise
 from driftbridge.marginals import as_marginal
 from driftbridge.numerics.progress import tracked
 from driftbridge.numerics.random import Seed, as_generator
-from driftbridge.numerics.tensors import as_points, as_state, as_time, as_times, per_row
+from driftbridge.numerics.tensors import as_points, as_state, as_time, as_times, by_time, per_row
 from driftbridge.simulation import Options, simulate
+from driftbridge.views import Mirrored, Noiseless, mirrored
 
 MOST_VALUES = 2**30
 """The most numbers that one call holds, its start included."""
@@ -61,7 +62,33 @@ class Process:
 
         `guidance` above 1 sharpens the condition, at all times or only within `interval`.
         """
-        return Process(Given(self.field, context, guidance, interval), self.source, self.report)
+        pieces = [Given(piece, context, guidance, interval) for piece in self.pieces]
+        sources: list[Any] = self.sources
+        bound = [s.given(pieces[0].context) if hasattr(s, "given") else s for s in sources]
+        return Process(_joined(pieces), bound, self.report)
+
+    def reversed(self) -> "Process":
+        """The time reversal, on the same span: its state at t is this one's at first + last − t.
+
+        Its drift is −f − σu + σ²·score. To run backward on the same clock, use falling times.
+        """
+        reference = mirrored(self.reference, self.times)
+        pieces = [Mirrored(piece, reference, self.times) for piece in self.pieces[::-1]]
+        end = None if self.sources[0] is None else _Arrival(self)
+        return Process(_joined(pieces), end, self.report)
+
+    def probability_flow(self) -> "Process":
+        """The process without noise that moves at this one's `velocity` and has its marginals."""
+        if not self.reference.sigma:
+            return self
+        return Process(
+            _joined([Noiseless(piece) for piece in self.pieces]), self.sources, self.report
+        )
+
+    def value(self, x: Any, t: Any) -> Tensor:
+        """V = −log φ, the least cost still to come, `(batch,)`. A bridge's is up to a constant."""
+        x = self.field.check(as_state(x))
+        return by_time(self.field.value, x, within(as_time(t, x), self.times)).to(x.dtype)
 
     def drift(self, x: Any, t: Any) -> Tensor:
         """f + σu, the drift forward in time."""
@@ -125,7 +152,10 @@ class Process:
             times = torch.linspace(self.times[0], self.times[-1], 51, dtype=torch.float64)
         times = as_times([self.moment(t, "time") for t in as_times(times)])
         checks.count(len(times) * x.numel(), "The size of the paths", most=MOST_VALUES)
-        generator, place = as_generator(seed, x.device), {t: k for k, t in enumerate(times)}
+        generator, place = (
+            as_generator(seed, x.device, times[0]),
+            {t: k for k, t in enumerate(times)},
+        )
         result = x.new_empty(len(times), *x.shape)
         result[0] = x
         with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
@@ -156,6 +186,7 @@ class Process:
     ) -> Likelihood:
         """The log-density of x at time `at`, by default the last, and its standard error.
 
+        It follows the probability flow, unless a bridge knows its density outright.
         It is differentiable in x and in the network's weights, unless gradients are off.
 
         Args:
@@ -164,6 +195,9 @@ class Process:
             options: As for `paths`.
         """
         x = self.field.check(as_points(x))
+        known = self.field.log_density(x, self.times[-1] if at is None else self.moment(at, "at"))
+        if known is not None and self.reference.sigma:
+            return summarise(x, known[:, None])
         start, change = self._flow(x, at, True, probes, as_generator(seed, x.device), options)
         return summarise(x, self._source_log_prob(start) + change)
 
@@ -195,11 +229,12 @@ class Process:
     ) -> tuple[Tensor, Tensor]:
         """x carried between the first time and `at`, and ∫ ∇·velocity dt along the way."""
         settings = replace(Options(**options), tol=options.get("tol", 1e-4))
-        if self.reference.sigma or settings.noise or not hasattr(self.sources[0], "log_prob"):
+        if settings.noise or not hasattr(self.sources[0], "log_prob"):
             raise MissingQuantityError(
-                "The likelihood needs a flow without noise whose source has a density, such as "
-                "db.Normal. A bridge between samples has none."
+                "The likelihood takes no noise=, and needs a source with a density. A bridge "
+                "between samples has none; to supply one, use db.Process(bridge.field, density)."
             )
+        flow = self.probability_flow()
         times = [self.times[0], self.times[-1] if at is None else self.moment(at, "at")]
         weights = any(weight.requires_grad for weight in self.field.parameters())
         graph = torch.is_grad_enabled() and (x.requires_grad or weights)
@@ -209,7 +244,7 @@ class Process:
             for rows in tracked(chunks, "Scoring"):
                 state, calls = x[rows].clone(), 0
                 rate, change = divergence(state, probes, generator), state.new_zeros(len(state), 1)
-                for piece, leg in self._legs(times[::-1] if backward else times):
+                for piece, leg in flow._legs(times[::-1] if backward else times):
                     found = simulate(
                         piece.rows(rows, len(x)), state, leg, settings, generator, rate
                     )
@@ -261,6 +296,23 @@ def chain(processes: Sequence[Process]) -> Process:
     known = [source for source in sources if source is not None]
     source = known if len(known) == len(field.pieces) else sources[0]
     return Process(field, source, {"pieces": [process.report for process in processes]})
+
+
+class _Arrival:
+    """The law of a process at its last time."""
+
+    def __init__(self, process: Process) -> None:
+        self.process = process
+
+    def sample(self, n: int, seed: Seed = None) -> Tensor:
+        return self.process.sample(n, seed=seed)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return self.process.log_prob(x)
+
+
+def _joined(pieces: Sequence[Field]) -> Field:
+    return pieces[0] if len(pieces) == 1 else Piecewise(pieces)
 
 
 def _chunks(x: Tensor, rows: int, values: int = 2**19) -> list[slice]:

@@ -1,6 +1,6 @@
-"""References: the uncontrolled process that a bridge stays closest to.
+"""References: the uncontrolled process dX = f(X, t) dt + σ_t dB that a solution stays closest to.
 
-All three are one Ornstein–Uhlenbeck process on a clock that runs at `pace(t)`:
+The linear ones are one Ornstein–Uhlenbeck process on a clock that runs at `pace(t)`:
 
     dX = −θ pace(t) X dt + σ √pace(t) dB.
 
@@ -12,19 +12,109 @@ Methods take floats or tensors of times.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from driftbridge import checks
 from driftbridge.errors import InputError
-from driftbridge.numerics.tensors import Time, as_time, per_row
+from driftbridge.numerics.integrate import Function, call
+from driftbridge.numerics.tensors import Time, as_time, by_time, per_row
 
 
 class Reference:
-    """A linear reference. Subclasses set `sigma` and `theta`, and may change the clock."""
+    """Any reference. `sigma` is 0 exactly if it has no noise."""
 
     sigma: float
+
+    def noise(self, t: Time) -> Time:
+        """σ_t, the factor of dB."""
+        return self.sigma
+
+    def drift(self, x: Tensor, t: Time) -> Tensor:
+        """f(x, t), shaped like x."""
+        return torch.zeros_like(x)
+
+    @property
+    def drifts(self) -> bool:
+        """Whether f is anything but 0."""
+        return False
+
+    def added(self, s: float, t: float) -> float:
+        """∫ σ_t² from s to t, the variance that the noise alone would add."""
+        return self.sigma**2 * (t - s)
+
+    def check_span(self, start: float, stop: float) -> None:
+        """Refuse times over which the reference is undefined or out of float64's range."""
+
+
+class Diffusion(Reference):
+    """dX = drift(X, t) dt + σ_t dB, for any drift.
+
+    Args:
+        drift: `(x, t)` to a tensor like x; t is a scalar tensor. None is no drift.
+        sigma: A number, or a positive function of time.
+    """
+
+    def __init__(self, drift: Function | None = None, sigma: Any = 1.0) -> None:
+        if drift is not None and not callable(drift):
+            raise InputError(f"drift must be a function of (x, t), not {drift!r}.")
+        self.function = drift
+        self.schedule: Callable[[Tensor], Any] | None = sigma if callable(sigma) else None
+        self.sigma = 1.0 if callable(sigma) else checks.number(sigma, "sigma", least=0)
+
+    def noise(self, t: Time) -> Time:
+        if self.schedule is None:
+            return self.sigma
+        if isinstance(t, Tensor):
+            times, places = t.unique(return_inverse=True)
+            return t.new_tensor([self.noise(each) for each in times.tolist()])[places]
+        level = self.schedule(torch.tensor(t, dtype=torch.float64))
+        return checks.number(level, f"sigma at t = {t:g}", least=0)
+
+    def drift(self, x: Tensor, t: Time) -> Tensor:
+        if self.function is None:
+            return torch.zeros_like(x)
+        return by_time(partial(call, self.function, name="drift"), x, as_time(t, x))
+
+    @property
+    def drifts(self) -> bool:
+        return self.function is not None
+
+    def added(self, s: float, t: float) -> float:
+        if self.schedule is None:
+            return super().added(s, t)
+        from scipy.integrate import quad
+
+        return float(quad(lambda at: self.noise(at) ** 2, s, t, limit=200, full_output=1)[0])
+
+    def check_span(self, start: float, stop: float) -> None:
+        if self.schedule is not None:
+            for t in np.linspace(start, stop, 33)[1:-1].tolist():
+                checks.number(self.noise(t), f"sigma at t = {t:g}", above=0)
+
+    def __repr__(self) -> str:
+        sigma = f"{self.sigma:g}" if self.schedule is None else "…"
+        return f"Diffusion({'drift=…, ' * self.drifts}sigma={sigma})"
+
+
+def as_reference(value: Any, span: tuple[float, float], noisy: str | None = None) -> Reference:
+    """`value`, if it is a reference over the span. `noisy` names a solver that needs noise."""
+    if not isinstance(value, Reference):
+        raise InputError(f"reference must be like db.Brownian(sigma=0.5), not {value!r}.")
+    if noisy and not value.sigma:
+        raise InputError(f"{noisy} needs a reference with noise: use a sigma above 0.")
+    value.check_span(*span)
+    return value
+
+
+class Linear(Reference):
+    """A reference with a Gaussian transition. Subclasses set `sigma` and `theta`, and a clock."""
+
     theta: float = 0.0
 
     def pace(self, t: Time) -> Time:
@@ -36,12 +126,17 @@ class Reference:
         return t - s
 
     def noise(self, t: Time) -> Time:
-        """σ_t, the factor of dB."""
         return self.sigma * self.pace(t) ** 0.5
 
     def drift(self, x: Tensor, t: Time) -> Tensor:
-        """f(x, t), shaped like x."""
         return x * per_row(-self.theta * self.pace(as_time(t, x)), x)
+
+    @property
+    def drifts(self) -> bool:
+        return self.theta != 0
+
+    def added(self, s: float, t: float) -> float:
+        return self.sigma**2 * float(self.elapsed(s, t))
 
     def decay(self, s: Time, t: Time) -> Time:
         """r, the factor by which the mean shrinks from s to t."""
@@ -60,8 +155,14 @@ class Reference:
         """(r, q) such that X_t given X_s is N(r X_s, q I)."""
         return float(self.decay(s, t)), self.sigma**2 * float(self.unit_variance(s, t))
 
+    def toward(self, t: float, end: float, backward: bool) -> tuple[float, float]:
+        """(k, v) such that the transition between x at t and y at `end` is ∝ N(y; k x, v I)."""
+        if not backward:
+            return self.transition(t, end)
+        r, q = self.transition(end, t)
+        return 1 / r, q / r**2
+
     def check_span(self, start: float, stop: float) -> None:
-        """Refuse times over which the reference is undefined or out of float64's range."""
         if min(float(self.pace(start)), float(self.pace(stop))) <= 0:
             raise InputError(f"{self} needs β > 0 at all times from {start:g} to {stop:g}.")
         if abs(self.theta * float(self.elapsed(start, stop))) > 150:
@@ -81,14 +182,14 @@ class Reference:
         return hash(tuple(vars(self).values()))
 
 
-class Brownian(Reference):
+class Brownian(Linear):
     """dX = σ dB, with σ in data units per √(time unit). σ = 0 is optimal transport."""
 
     def __init__(self, sigma: float = 1.0) -> None:
         self.sigma = checks.number(sigma, "sigma", least=0)
 
 
-class OrnsteinUhlenbeck(Reference):
+class OrnsteinUhlenbeck(Linear):
     """dX = −θ X dt + σ dB: noise, and a pull toward the origin."""
 
     def __init__(self, theta: float = 1.0, sigma: float = 1.0) -> None:
@@ -96,7 +197,7 @@ class OrnsteinUhlenbeck(Reference):
         self.sigma = checks.number(sigma, "sigma", least=0)
 
 
-class VariancePreserving(Reference):
+class VariancePreserving(Linear):
     """dX = −½ β_t X dt + √β_t dB, with β linear from `beta_min` at t = 0 to `beta_max` at t = 1.
 
     The noising process of diffusion models (Song et al. 2021).

@@ -10,7 +10,7 @@ the field's own prediction of that end.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -20,11 +20,12 @@ from torch import Generator, Tensor
 
 from driftbridge import checks
 from driftbridge.errors import InputError
-from driftbridge.fields import Field, Interpolated, Solved
+from driftbridge.fields import Field, Interpolated
 from driftbridge.interpolants import Noising, Pinned, missing
 from driftbridge.numerics.integrate import Solution, choose_method, march, merge
 from driftbridge.numerics.steppers import METHODS
 from driftbridge.numerics.tensors import as_times
+from driftbridge.views import Mirrored
 
 EVALUATIONS = 64
 """Of the field, by default, when a fixed-step method crosses a whole span."""
@@ -68,8 +69,17 @@ def simulate(
     rate: Rate | None = None,
 ) -> Solution:
     """The states at `times`, which lie in the field's span; with `rate`, its integral too."""
+    if isinstance(field, Mirrored):
+        if hasattr(options.steps, "__len__"):
+            options = replace(
+                options, steps=[float(field.mirror(t)) for t in as_times(options.steps, "steps")]
+            )
+        return simulate(
+            field.field, x, [float(field.mirror(t)) for t in times], options, generator, rate
+        )
     free = options.method is None and not options.noise and rate is None
-    if free and options.steps is None and isinstance(field, Solved):
+    name, end = ("drift", "target") if times[0] < times[-1] else ("backward_drift", "source")
+    if rate is None and field.draws(times[0], end, stepped=not free or options.steps is not None):
         return _draw(field, x, times, generator)
     listed = (
         None
@@ -83,9 +93,10 @@ def simulate(
         method, steps = "euler", JUMPS if steps is None else steps
     elif free and x.ndim >= 4 and not noisy:
         method, steps = "multistep", IMAGE_STEPS if steps is None else steps
+    elif method is None and field.cell:  # a kink at every cell would stall adaptive steps
+        method = "heun"
     method = choose_method(method, steps, noisy=noisy or bool(options.noise))
 
-    name, end = ("drift", "target") if times[0] < times[-1] else ("backward_drift", "source")
     clock = (
         _Straightened(field.interpolant)
         if isinstance(field, Interpolated) and isinstance(field.interpolant, Noising)
@@ -238,7 +249,7 @@ def _rewinder(
     return rewind
 
 
-def _draw(field: Solved, x: Tensor, times: list[float], generator: Generator) -> Solution:
+def _draw(field: Field, x: Tensor, times: list[float], generator: Generator) -> Solution:
     """Without time steps: draw the far end, then the reference pinned to it."""
     forward, states = times[0] < times[-1], [x]
     end = field.draw_end(x, times[0], "target" if forward else "source", generator)

@@ -77,14 +77,15 @@ def fit(
         Path, typer.Option("--output", "-o", metavar="RUN", help="The folder to save in.")
     ],
     target: Annotated[
-        str | None, typer.Argument(metavar="[TARGET]", help="A second table, to bridge to.")
+        str | None,
+        typer.Argument(metavar="[TARGET]", help="A second table or folder, to bridge to."),
     ] = None,
     time: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column that holds each row's time.")
     ] = None,
     label: Annotated[
         str | None,
-        typer.Option(metavar="COLUMN,…", help="What to condition a flow on: classes, or numbers."),
+        typer.Option(metavar="COLUMN,…", help="What to condition on: classes, or numbers."),
     ] = None,
     sigma: Annotated[
         float | None,
@@ -106,7 +107,8 @@ def fit(
         str | None,
         typer.Option(
             metavar="M",
-            help="neural; for a bridge gaussian; for a flow optimal, reflow or meanflow.",
+            help="For a bridge mixture, grid, neural or gaussian  [default: chosen]; for a flow "
+            "neural, optimal, reflow or meanflow.",
         ),
     ] = None,
     steps: Annotated[
@@ -243,7 +245,9 @@ def score(
 @app.command()
 def transport(
     run: Run,
-    rows: Annotated[str, typer.Argument(metavar="ROWS", help="A table with the model's features.")],
+    rows: Annotated[
+        str, typer.Argument(metavar="ROWS", help="A table with the model's features, or images.")
+    ],
     output: Output,
     start: Annotated[
         str | None,
@@ -261,16 +265,21 @@ def transport(
     seed: Seed = None,
 ) -> None:
     """Carry rows, seen or not, forward or backward in time."""
+    from driftbridge.data import images
     from driftbridge.data.output import check_output, write
 
-    check_output(output)
     _check_apart(output, rows)
     model = db.load(run)
+    pictures = model.schema.image and (not output.suffix or output.is_dir())
+    (images.check_folder if pictures else check_output)(output)
     table = model.read(rows)
     result = model.transport(table, start, stop, steps=steps, seed=seed)
     if table.kind == "frame" and output.suffix.lower() in (".npy", ".npz"):
         result = result.iloc[:, model.schema.locate(table)]
-    write(result, output)
+    if pictures:
+        images.write_images([model.schema.pixels(result)], output)
+    else:
+        write(result, output)
     print(f"Wrote {len(result):,} rows to {output}.")
 
 

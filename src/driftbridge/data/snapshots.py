@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +28,14 @@ MOST_TIMES = 500
 class Snapshots:
     """Clouds of states at rising times, the layout they came in, and the columns not used.
 
-    A flow's one cloud may be lazy `Rows`, and may have a context for each row.
+    A flow's one cloud may be lazy `Rows`. Each cloud may have a context for each row.
     """
 
     clouds: list[Any]
     times: list[float]
     schema: Schema
     left_out: dict[str, str]
-    context: Tensor | None = None
+    contexts: list[Tensor] | None = None
 
 
 def gather(
@@ -50,17 +50,22 @@ def gather(
     if target is not None and time is not None:
         raise InputError("Give either a target or a time column, not both.")
     flow = target is None and time is None
-    if label is not None and not flow:
-        raise InputError("A label conditions a flow, and cannot go with a target or a time column.")
-    if is_folder(data) and flow and label is None and columns is None:
-        return _from_folder(ImageFolder(Path(data).expanduser(), size))
-    if size is not None or is_folder(data):
+    if is_folder(data) and time is None and label is None and columns is None:
+        first = ImageFolder(Path(data).expanduser(), size)
+        if flow:
+            return _from_folder(first)
+        if is_folder(target):
+            return _between_folders(
+                first, ImageFolder(Path(target).expanduser(), shape=first.shape[1:])
+            )
+    if size is not None or is_folder(data) or is_folder(target):
         raise InputError(
-            "A folder of images is fitted alone, with its subfolders as classes, and size is "
-            "only for that."
+            "A folder of images is fitted alone, with its subfolders as classes, or as a bridge "
+            "to another folder. size is only for those."
         )
     table, skip = read(data, "data"), list[int]()
-    stamps, clock, time_name, labels, context = None, Clock(), None, None, None
+    other, other_skip = None if target is None else read(target, "target"), list[int]()
+    stamps, clock, time_name, labels, contexts = None, Clock(), None, None, None
     if time is not None:
         side, skip, found = table.side(time, "time")
         if side.frame.shape[1] != 1:
@@ -68,30 +73,49 @@ def gather(
         stamps, clock = read_times(side.frame.iloc[:, 0], lambda row: side.where(row, 0))
         time_name = found[0] if found else None
     if label is not None:
-        side, skip, found = table.side(label, "label")
-        labels = Labels.of(side, found)
-        context = labels.read(side)
+        pair = (
+            other is not None
+            and isinstance(label, tuple)
+            and len(label) == 2
+            and np.ndim(label[0]) > 0
+        )
+        side, own, found = table.side(label[0] if pair else label, "label")
+        sides, skip = [side], skip + own
+        if other is not None:
+            if not pair and found is None:
+                raise InputError(
+                    "With a target, label must name a column of both tables, or be a tuple: the "
+                    "labels of the data, and those of the target."
+                )
+            side, other_skip, _ = other.side(label[1] if pair else found, "label")
+            sides.append(side)
+        joined = pd.concat(
+            [pd.DataFrame(dict(enumerate(c for _, c in s.frame.items()))) for s in sides]
+        )
+        labels = Labels.of(replace(sides[0], frame=joined), found)
+        contexts = [labels.read(side) for side in sides]
     places, left_out = _features(table, columns, skip)
     names = [str(name) for name in table.frame.columns[places]] if table.named else None
     values = table.numbers(places)
     if stamps is not None:
         times, groups, counts = np.unique(stamps, return_inverse=True, return_counts=True)
         _check_course(table, times, counts)
-        parts = np.split(values[np.argsort(groups, kind="stable")], counts.cumsum()[:-1])
-    elif target is not None:
-        times, parts = (
-            np.array([0.0, 1.0]),
-            [values, _matching(table, names, len(places), target, columns)],
-        )
+        order = np.argsort(groups, kind="stable")
+        parts = np.split(values[order], counts.cumsum()[:-1])
+        contexts = contexts and list(contexts[0][order].split(counts.tolist()))
+    elif other is not None:
+        times = np.array([0.0, 1.0])
+        parts = [values, _matching(table, names, len(places), other, columns, other_skip)]
     else:
         times, parts = np.array([1.0]), [values]
     event = (
         list(table.event) if table.event and len(places) == table.frame.shape[1] else [len(places)]
     )
-    if flow and (image := _image_shape(event)):
-        layout = _image_layout(
-            event, image, [values.min(), values.max()], bool((values % 1 == 0).all())
-        )
+    if labels and labels.classes and contexts and not flow:
+        _check_classes(labels.classes, contexts, times)
+    if image := _image_shape(event):
+        shades = [min(part.min() for part in parts), max(part.max() for part in parts)]
+        layout = _image_layout(event, image, shades, all((part % 1 == 0).all() for part in parts))
     else:
         active, constants = _arrange(parts)
         layout = {"active": torch.from_numpy(active), "constants": torch.from_numpy(constants)}
@@ -108,7 +132,7 @@ def gather(
         **layout,
     )
     return Snapshots(
-        [schema.encode(part) for part in parts], times.tolist(), schema, left_out, context
+        [schema.encode(part) for part in parts], times.tolist(), schema, left_out, contexts
     )
 
 
@@ -128,7 +152,26 @@ def _from_folder(folder: ImageFolder) -> Snapshots:
         context = labels.read(side)
     layout = _image_layout(event, image, [0, 255], whole=True)
     schema = Schema("array", None, event, True, time=None, clock=Clock(), labels=labels, **layout)
-    return Snapshots([folder], [1.0], schema, {}, context)
+    return Snapshots([folder], [1.0], schema, {}, None if context is None else [context])
+
+
+def _between_folders(first: ImageFolder, last: ImageFolder) -> Snapshots:
+    for folder in (first, last):
+        checks.count(math.prod(folder.shape), f"The count of pixels in {folder.folder}", most=2**28)
+    schema = replace(_from_folder(first).schema, labels=None)
+    return Snapshots(
+        [each[torch.arange(len(each))] for each in (first, last)], [0.0, 1.0], schema, {}
+    )
+
+
+def _check_classes(classes: list[Any], contexts: list[Tensor], times: np.ndarray) -> None:
+    for t, context in zip(times, contexts, strict=True):
+        if not (counts := context.bincount(minlength=len(classes))).all():
+            raise InputError(
+                f"No row at time {t:g} has the label {classes[int(counts.argmin())]!r}. A bridge "
+                "carries each label to itself, so it must be there at every time. Leave out a "
+                "label that rows change, such as a cell's type."
+            )
 
 
 def _image_shape(event: list[int]) -> list[int] | None:
@@ -179,11 +222,15 @@ def _features(
 
 
 def _matching(
-    table: Table, names: list[str] | None, size: int, target: Any, columns: Sequence[Any] | None
+    table: Table,
+    names: list[str] | None,
+    size: int,
+    other: Table,
+    columns: Sequence[Any] | None,
+    skip: list[int],
 ) -> np.ndarray:
     """The target's features, in the order of the source's."""
-    other = read(target, "target")
-    places, _ = _features(other, columns, [])
+    places, _ = _features(other, columns, skip)
     if names is not None and other.named:
         shared = other.require(names)
         if extra := [other.frame.columns[p] for p in places if p not in shared]:

@@ -13,26 +13,16 @@ from driftbridge import checks, solvers
 from driftbridge.data.images import Jittered
 from driftbridge.data.snapshots import Snapshots, gather
 from driftbridge.errors import InputError, warn
-from driftbridge.marginals import Normal, Points
+from driftbridge.model.choosing import METHODS, Span, bridge
 from driftbridge.model.model import Model
-from driftbridge.model.report import (
-    SCORED,
-    Report,
-    arrivals,
-    check_pairs,
-    notes_on,
-    score_marginals,
-)
-from driftbridge.numerics.linalg import centred, covariance
+from driftbridge.model.report import SCORED, Report, arrivals, notes_on, score_marginals
+from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.random import Seed, as_generator, as_integer, subsample
 from driftbridge.process import Process, chain
 from driftbridge.references import Brownian
 from driftbridge.solvers.matching import NETWORKS
 
-MOST_KEPT = 50_000
-"""Rows of each snapshot that a bridge keeps for `sample` to start from."""
-
-NOISE_SHARE = 0.25
+NOISE_SHARE, IMAGE_NOISE_SHARE = 0.25, 1.0
 FLOW_OPTIONS = ("drop", "guided", "rule", "loss", "density")
 
 
@@ -56,32 +46,30 @@ def fit(
 
     Args:
         data: A CSV, TSV, npy or npz file, a data frame, an array or a tensor; a row is a sample.
-            For a flow, also a folder of images, whose subfolders are classes.
+            Also a folder of images; a flow takes its subfolders as classes.
         target: A second data set, at time 1; `data` is then at time 0.
         time: A column's name, or one time for each row.
-        label: What a flow is conditioned on: a column, several, or one value or vector for each
-            row. Text and up to 50 whole numbers are classes; other numbers are continuous.
+        label: What to condition on: a column, several, or one value or vector for each row (with
+            a target, a tuple of two such). Text and up to 50 whole numbers are classes; other
+            numbers are continuous.
         sigma: A bridge's noise, in data units per square root of a time unit. 0 is optimal
             transport. By default it is chosen from the data's spread, and reported.
         paired: Row i of each snapshot is known to have become row i of the next.
         columns: The features. By default, every numeric column that is not an index or an id.
-        method: "neural" by default. For a bridge, also "gaussian", the closed form between fitted
-            Gaussians. For a flow, also "optimal", "reflow" and "meanflow", which need fewer steps.
+        method: For a bridge, "mixture", "grid", "neural" or "gaussian"; by default it is chosen for
+            each span, and the report says why. For a flow, "neural" by default, or "optimal",
+            "reflow" or "meanflow", which need fewer steps.
         network: "mlp", "unet" or "transformer". By default a U-Net for images, else the MLP.
         size: For a folder, pixels on an image's longer side.
-        steps: Of training, for each span. By default they grow with the data.
+        steps: Of training, for each span. By default they grow with the data. Giving them
+            asks for a network.
         seed: Fixes the result. The report records the one used.
         options: For a flow, `drop`, `guided`, `rule`, `loss` and `density`; see `solvers.flow`.
     """
-    seed, method = as_integer(seed), method or "neural"
+    seed = as_integer(seed)
     generator, snapshots = as_generator(seed), gather(data, target, time, columns, label, size)
-    clouds, times, schema, context = (
-        snapshots.clouds,
-        snapshots.times,
-        snapshots.schema,
-        snapshots.context,
-    )
-    chosen: dict[str, Any] = {"method": method, "seed": seed}
+    clouds, times, schema = snapshots.clouds, snapshots.times, snapshots.schema
+    contexts = snapshots.contexts
     for name in options:
         checks.choice(name, "An option", FLOW_OPTIONS)
     if network is not None:
@@ -92,40 +80,57 @@ def fit(
                 "sigma and paired belong to bridges. Give a target or a time column, or leave "
                 "them out to fit a flow from noise."
             )
-        if context is None and {"drop", "guided", "rule"} & set(options):
+        if contexts is None and {"drop", "guided", "rule"} & set(options):
             raise InputError("drop, guided and rule need a label to condition on.")
         clouds = [Jittered(clouds[0], generator)] if schema.whole else clouds
-        learn = FLOWS[checks.choice(method, "A flow's method", FLOWS)]
-        process = learn(
-            clouds[0], context=context, network=network, steps=steps, seed=generator, **options
+        chosen: dict[str, Any] = {
+            "method": checks.choice(method or "neural", "A flow's method", FLOWS)
+        }
+        process = FLOWS[chosen["method"]](
+            clouds[0],
+            context=contexts and contexts[0],
+            network=network,
+            steps=steps,
+            seed=generator,
+            **options,
         )
     else:
         if options:
             raise InputError(f"{checks.listing(options)} can only be given for a flow.")
-        solve, reason = BRIDGES[checks.choice(method, "A bridge's method", BRIDGES)], "as given"
-        if sigma is None:
-            sigma, reason = default_sigma(snapshots)
-        reference = Brownian(sigma)
-        chosen |= {"sigma": reference.sigma, "sigma_reason": reason, "paired": bool(paired)}
-        spans = zip(pairwise(clouds), pairwise(times), strict=True)
-        process = chain(
-            [solve(*ends, reference, span, paired, steps, generator) for ends, span in spans]
-        )
-        if paired:
-            check_pairs(process, clouds, generator)
+        if method is not None:
+            checks.choice(method, "A bridge's method", METHODS)
+        sigma, reason = default_sigma(snapshots) if sigma is None else (sigma, "as given")
+        reference, clouds = Brownian(sigma), [x.float() for x in clouds] if schema.image else clouds
+        spans = [
+            Span(
+                clouds[k : k + 2],
+                reference,
+                span,
+                contexts and contexts[k : k + 2],
+                bool(paired),
+                network,
+                steps,
+            )
+            for k, span in enumerate(pairwise(times))
+        ]
+        process = chain([bridge(span, method, generator) for span in spans])
+        used = dict.fromkeys(piece["solver"] for piece in process.report["pieces"])
+        chosen = {
+            "method": " and ".join(used),
+            "sigma": reference.sigma,
+            "sigma_reason": reason,
+            "paired": bool(paired),
+        }
     scored = max(64, min(SCORED, 2**18 // len(schema.active)))
     some = [subsample(torch.arange(x.shape[0]), scored, generator) for x in clouds]
     observed = {t: x[rows] for t, x, rows in zip(times, clouds, some, strict=True)}
-    bound = (
-        process
-        if context is None
-        else process.given(context[some[0]].repeat(scored, *[1] * (context.ndim - 1))[:scored])
-    )
-    arrived = arrivals(bound, observed, generator, scored)
+    known = contexts and {t: c[rows] for t, c, rows in zip(times, contexts, some, strict=True)}
+    arrived = arrivals(process, observed, generator, scored, known or None)
     marginals, labels = score_marginals(observed, arrived), schema.labels
     report = Report(
         kind="flow" if len(clouds) == 1 else "bridge" if time is None else "time course",
         **chosen,
+        seed=seed,
         times=times,
         clock=str(schema.clock),
         rows=[x.shape[0] for x in clouds],
@@ -154,42 +159,11 @@ def default_sigma(snapshots: Snapshots) -> tuple[float, str]:
     typical = float(spreads[spreads > 0].log().mean().exp()) if spreads.any() else 0.0
     typical = max(typical, float(spreads.max()) / 100)
     gap = median(after - before for before, after in pairwise(snapshots.times))
+    if snapshots.schema.image:
+        reason = "chosen: over a typical span it adds the spread of a typical pixel"
+        return IMAGE_NOISE_SHARE * float(spreads.square().mean() / gap) ** 0.5, reason
     reason = "chosen: over a typical span it adds a quarter of a typical column's spread"
     return NOISE_SHARE * typical / gap**0.5, reason
-
-
-def _neural(
-    x0: Tensor,
-    x1: Tensor,
-    reference: Brownian,
-    span: tuple[float, float],
-    paired: bool,
-    steps: int | None,
-    generator: Generator,
-) -> Process:
-    process = solvers.neural(x0, x1, reference, span, paired=paired, steps=steps, seed=generator)
-    return Process(process.field, Points(subsample(x0, MOST_KEPT, generator)), process.report)
-
-
-def _gaussian(
-    x0: Tensor,
-    x1: Tensor,
-    reference: Brownian,
-    span: tuple[float, float],
-    paired: bool,
-    steps: int | None,
-    generator: Generator,
-) -> Process:
-    if paired or steps is not None:
-        raise InputError("method='gaussian' trains nothing, and takes neither paired nor steps.")
-    try:
-        source, target = (Normal(x.mean(0), covariance(x)) for x in (x0, x1))
-    except InputError:
-        raise InputError(
-            "method='gaussian' needs more rows than columns at each time, and no column that is "
-            "constant there or a mix of others. Leave out method."
-        ) from None
-    return solvers.gaussian(source, target, reference, span)
 
 
 def _reflow(
@@ -207,4 +181,3 @@ FLOWS: dict[str, Callable[..., Process]] = {
     "reflow": _reflow,
     "meanflow": solvers.meanflow,
 }
-BRIDGES: dict[str, Callable[..., Process]] = {"neural": _neural, "gaussian": _gaussian}

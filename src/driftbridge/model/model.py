@@ -21,18 +21,23 @@ from driftbridge.errors import InputError, warn
 from driftbridge.fields import Piecewise
 from driftbridge.guidance import Given
 from driftbridge.interpolants import Line, Pinned
-from driftbridge.marginals import Normal, Points
+from driftbridge.marginals import Labelled, Normal, Points
 from driftbridge.model.report import Report
 from driftbridge.nn import MLP, Transformer, UNet
+from driftbridge.numerics.grids import Grid
 from driftbridge.numerics.random import Seed, as_generator, resample
 from driftbridge.potentials.gaussian import GaussianField
+from driftbridge.potentials.grid import GridField, Spread
+from driftbridge.potentials.mixture import MixtureField, MixturePotential
 from driftbridge.preconditioning import Preconditioned
 from driftbridge.process import MOST_VALUES, Process
 from driftbridge.references import Brownian
+from driftbridge.solvers.partners import Partner, Partnered
 
 SAVED = (
-    Process, Piecewise, Preconditioned, GaussianField, MLP, Pinned, Line, Brownian, Normal, Points,
-    Schema, Clock, Labels, UNet, Transformer,
+    Process, Piecewise, Pinned, Line, Brownian, Normal, Points, Labelled, Schema, Clock, Labels,
+    Preconditioned, MLP, UNet, Transformer, Partnered, Partner,
+    GaussianField, MixtureField, MixturePotential, GridField, Spread, Grid,
 )  # fmt: skip
 """The classes of a saved run. Their names and their constructors' arguments are its format."""
 
@@ -78,7 +83,7 @@ class Model:
     def population(self, n: int, generator: Generator) -> Process:
         """The process for n new rows. With no label given, classes come as often as they did."""
         labels = self.schema.labels
-        if labels is None or labels.counts is None or isinstance(self.process.field, Given):
+        if labels is None or labels.counts is None or _is_given(self.process):
             return self.process
         n = checks.count(n, "n", most=MOST_VALUES // 8)
         return self.process.given(resample(torch.tensor(labels.counts), n, generator))
@@ -99,11 +104,9 @@ class Model:
             schema.kind == "frame"
             and schema.columns
             and schema.labels
-            and isinstance(process.field, Given)
+            and isinstance(piece := process.pieces[0], Given)
         ):
-            rows = pd.concat(
-                [rows, pd.DataFrame(schema.labels.values(process.field.context, n))], axis=1
-            )
+            rows = pd.concat([rows, pd.DataFrame(schema.labels.values(piece.context, n))], axis=1)
         return rows
 
     def log_prob(self, rows: Any, **options: Any) -> Any:
@@ -164,7 +167,7 @@ class Model:
             start: By default each row's own time if the time column is there, else the first.
             stop: By default the last time.
         """
-        table, schema, generator = self.read(rows), self.schema, as_generator(seed)
+        table, schema = self.read(rows), self.schema
         places = schema.locate(table)
         values, stop = table.numbers(places), self._moment(stop, "stop", self.times[-1])
         starts, states, process = (
@@ -178,7 +181,7 @@ class Model:
             )
         for t in np.unique(starts):
             chosen = torch.from_numpy(starts == t)
-            states[chosen] = process.transport(states[chosen], t, stop, seed=generator, **options)
+            states[chosen] = process.transport(states[chosen], t, stop, seed=seed, **options)
         return _like(rows, table, self._moved(table, places, schema.decode(states, values), stop))
 
     def paths(
@@ -222,7 +225,7 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the run to a folder, replacing any run there; `db.load` reads it back."""
-        if isinstance(self.process.field, Given):
+        if _is_given(self.process):
             raise InputError("Save the model itself, and call given() after loading it.")
         content = {"process": self.process, "schema": self.schema, "report": dict(self.report)}
         store.save(Path(folder).expanduser(), content, SAVED)
@@ -230,7 +233,7 @@ class Model:
     def _conditioned(self, table: Table) -> Process:
         """The process for these rows: with the given label, or their own, or none."""
         names = self.schema.labels and self.schema.labels.columns
-        if not self.schema.labels or not names or isinstance(self.process.field, Given):
+        if not self.schema.labels or not names or _is_given(self.process):
             return self.process
         if not self.schema.has(table, names[0]):
             return self.process
@@ -280,6 +283,10 @@ def load(folder: str | os.PathLike[str]) -> Model:
         SAVED,
         lambda process, schema, report: Model(process, schema, Report(report)),
     )
+
+
+def _is_given(process: Process) -> bool:
+    return isinstance(process.pieces[0], Given)
 
 
 def _like(rows: Any, table: Table, frame: pd.DataFrame) -> Any:

@@ -1,6 +1,6 @@
 """What a fit chose, and how well it matches each observed marginal."""
 
-from itertools import pairwise
+import textwrap
 from typing import Any
 
 import torch
@@ -8,10 +8,9 @@ from torch import Generator, Tensor
 
 from driftbridge import checks
 from driftbridge.data.snapshots import Snapshots
-from driftbridge.errors import InputError, warn
+from driftbridge.errors import InputError
 from driftbridge.metrics import energy_distance, energy_floor
 from driftbridge.numerics.linalg import centred
-from driftbridge.numerics.random import subsample
 from driftbridge.process import Process
 
 SCORED = 1000
@@ -49,6 +48,9 @@ class Report(dict[str, Any]):
             lines.append(
                 f"{times[index]:g} to {times[index + 1]:g}".ljust(9) + " " + _span(span, rows)
             )
+            lines += textwrap.wrap(
+                span.get("reason", ""), 96, initial_indent=" " * 10, subsequent_indent=" " * 10
+            )
         lines += [
             "",
             "Energy distance to the data, in standard deviations. 'Unmoved' is where the paths",
@@ -70,6 +72,13 @@ class Report(dict[str, Any]):
 
 def _span(span: dict[str, Any], rows: list[int]) -> str:
     parts = []
+    if span.get("solver") == "mixture":
+        sizes = ("{components} {covariance}".format(**span[way]) for way in ("forward", "backward"))
+        parts.append("mixtures of {} components forward and {} backward".format(*sizes))
+    if span.get("solver") == "grid":
+        parts.append(f"a grid of {' × '.join(map(str, span['shape']))} (error {span['error']:.0e})")
+    if span.get("start") == "mixture":
+        parts.append("paired by a mixture")
     if plan := span.get("plan"):
         whole = (
             "all rows"
@@ -83,6 +92,9 @@ def _span(span: dict[str, Any], rows: list[int]) -> str:
             parts.append("too few rows to check for overfitting")
         elif training["kept"] < training["steps"]:
             parts.append(f"kept step {training['kept']:,}, the best on held-out rows")
+    if rounds := span.get("rounds"):
+        moved = f"the last moved the pairs' correlation by {rounds[-1]['moved']:+.3f}"
+        parts.append(f"{len(rounds)} round(s), {moved}")
     parts += [
         f"then {span[phase]['steps']:,} for {phase}"
         for phase in ("jumps", "reflow")
@@ -92,7 +104,11 @@ def _span(span: dict[str, Any], rows: list[int]) -> str:
 
 
 def arrivals(
-    process: Process, observed: dict[float, Tensor], generator: Generator, n: int = SCORED
+    process: Process,
+    observed: dict[float, Tensor],
+    generator: Generator,
+    n: int = SCORED,
+    contexts: dict[float, Tensor] | None = None,
 ) -> Arrivals:
     """For each observed time: the time that the model's rows came from, and their two positions.
 
@@ -104,9 +120,13 @@ def arrivals(
             raise InputError(f"Give data at the times {process.times}, or at all but the first.")
         index = process.times.index(t)
         start = process.times[index - 1 if index else 1]
-        source = process.sources[index - 1] if index else None
+        source, bound = process.sources[index - 1] if index else None, process
+        if contexts is not None:  # those of the rows to be matched, or for a first time, its own
+            context = contexts[t if index else start]
+            bound = process.given(context[torch.arange(n) % len(context)] if index else context)
+            source = bound.sources[index - 1] if index else None
         x = observed[start] if source is None else source.sample(n, generator)
-        found[t] = start, x, process.transport(x, start, t, seed=generator)
+        found[t] = start, x, bound.transport(x, start, t, seed=generator)
     return found
 
 
@@ -147,24 +167,6 @@ def score_marginals(observed: dict[float, Tensor], arrived: Arrivals) -> list[di
             }
         )
     return scores
-
-
-def check_pairs(process: Process, clouds: list[Tensor], generator: Generator) -> None:
-    """Warn if known pairs were lost. A field of (x, t) forgets who is who where paths cross."""
-    for (start, stop), (x0, x1) in zip(pairwise(process.times), pairwise(clouds), strict=True):
-        rows = subsample(torch.arange(len(x0)), SCORED, generator)
-        before, after = centred(x0[rows]), centred(x1[rows])
-        missed = (
-            (process.transport(x0[rows], start, stop, seed=generator) - x1[rows]).square().mean()
-        )
-        left = (after - before @ torch.linalg.lstsq(before, after).solution).square().mean()
-        # A draw errs twice as much as a mean does, and the reference's noise is meant.
-        fair = 3 * left + 0.2 * after.square().mean() + process.reference.transition(start, stop)[1]
-        if len(rows) > 5 * before.shape[1] and missed > fair:
-            warn(
-                f"From time {start:g} to {stop:g} the paired rows' paths cross, so the model does "
-                "not carry a row to its own partner; it matches only the two populations."
-            )
 
 
 def notes_on(snapshots: Snapshots) -> list[str]:

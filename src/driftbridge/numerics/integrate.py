@@ -97,7 +97,7 @@ def integrate(
         tol=tol,
         noise=schedule,
         pin=None if pin is None else lambda x, t: call(pin, x, t, "pin"),
-        generator=None if schedule is None else as_generator(seed, x.device),
+        generator=None if schedule is None else as_generator(seed, x.device, times[0]),
     )
 
 

@@ -103,6 +103,7 @@ class Kernel:
 
     def __init__(self, clouds: Clouds, epsilon: float, tol: float, memory: int = MEMORY) -> None:
         self.clouds, self.epsilon, self.tol, self.memory = clouds, epsilon, tol, memory
+        self.a, self.b = clouds.a, clouds.b
         self.dtype = torch.float32 if tol >= 1e-5 else torch.float64
         self.anchor: Tensor | None = None
         self.window: float | None = None  # a sparse block keeps the logits this near its peak

@@ -24,12 +24,19 @@ def as_integer(seed: Seed) -> int:
     return checks.count(seed, "seed", least=0)
 
 
-def as_generator(seed: Seed, device: torch.device | str = "cpu") -> Generator:
-    """A generator on `device`."""
+def as_generator(
+    seed: Seed, device: torch.device | str = "cpu", start: float | None = None
+) -> Generator:
+    """A generator on `device`.
+
+    A simulation gives its `start` time, for a stream of its own. Else, under one seed, its noise
+    would repeat the draw of the very rows that it carries, or that of the leg before.
+    """
     if isinstance(seed, Generator) and seed.device.type == torch.device(device).type:
         return seed
     # Hashed, or noise under seed=0 would repeat data that the user drew after manual_seed(0).
-    state = np.random.SeedSequence(as_integer(seed)).generate_state(1)
+    stream = () if start is None else (int(np.float64(start).view(np.uint64)),)
+    state = np.random.SeedSequence(as_integer(seed), spawn_key=stream).generate_state(1)
     return Generator(device).manual_seed(int(state[0]))
 
 

@@ -14,7 +14,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -28,6 +28,24 @@ START = 0.15
 HISTORY = 12
 REFRESH = 5
 """Passes for which the coarse correction is reused."""
+
+
+class Gibbs(Protocol):
+    """What the loop needs of a kernel, on clouds or on a grid. The masses a and b are positive."""
+
+    a: Tensor
+    b: Tensor
+    tol: float
+    rounding: float
+    passes: int
+
+    def apply(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """log Σ_j K_ij exp(h_j) for each row, and the log of each of the plan's column sums."""
+        ...
+
+    def is_faithful(self) -> bool:
+        """Whether the last pass can be trusted as final."""
+        ...
 
 
 class Iterate(NamedTuple):
@@ -60,16 +78,28 @@ def anneal(
     while stage >= 0:
         level = epsilon * STAGE_RATIO**stage
         kernel = Kernel(clouds, level, max(tol, STAGE_TOL) if stage else tol, memory)
-        best = ascend(kernel, log_b + potential / level, limit - bool(stage), basis)
+        # The correction costs about a pass, and its float32 cannot resolve the smallest ε.
+        worth_it = len(clouds.a) * len(log_b) >= 2**20 and level > 1e-5
+        coarse = partial(_slow_modes, clouds, basis, level) if worth_it else None
+        best = ascend(kernel, log_b + potential / level, limit - bool(stage), coarse)
         limit -= kernel.passes
         potential = (best.h - log_b) * level
         yield kernel, best
         stage = stage - 1 if limit > 1 or not stage else 0
 
 
-def ascend(kernel: Kernel, h: Tensor, limit: int, basis: Callable[[], Tensor]) -> Iterate:
-    """Iterate from h until the error is within the kernel's `tol` or `limit` passes are spent."""
-    a, b = kernel.clouds.a, kernel.clouds.b
+def _slow_modes(clouds: Clouds, basis: Callable[[], Tensor], epsilon: float, h: Tensor) -> Tensor:
+    return basis() @ correction(clouds, basis(), epsilon, h)
+
+
+def ascend(
+    kernel: Gibbs, h: Tensor, limit: int, coarse: Callable[[Tensor], Tensor] | None = None
+) -> Iterate:
+    """Iterate from h until the error is within the kernel's `tol` or `limit` passes are spent.
+
+    `coarse(h)` gives columns M such that M M′ adds the slowest modes to the preconditioner.
+    """
+    a, b = kernel.a, kernel.b
     log_b = b.log()
 
     def evaluate(h: Tensor) -> Iterate:
@@ -88,13 +118,8 @@ def ascend(kernel: Kernel, h: Tensor, limit: int, basis: Callable[[], Tensor]) -
                 break
             best = now = evaluate(now.h)
             continue
-        # The correction costs about a pass, and its float32 cannot resolve the smallest ε.
-        slow = now.error > 0.3 * before or now.error > 0.15
-        if kernel.passes >= due and slow and len(a) * len(b) >= 2**20 and kernel.epsilon > 1e-5:
-            modes, due = (
-                basis() @ correction(kernel.clouds, basis(), kernel.epsilon, now.h),
-                kernel.passes + REFRESH,
-            )
+        if coarse and kernel.passes >= due and (now.error > 0.3 * before or now.error > 0.15):
+            modes, due = coarse(now.h), kernel.passes + REFRESH
         direction, before = _direction(now, b, history, modes), now.error
         slope, length = float(now.gradient @ direction), 1.0
         while True:
@@ -122,7 +147,8 @@ def _direction(
     """L-BFGS's two loops (Nocedal 1980); with no history, Sinkhorn's step."""
     exact = torch.where(now.step.abs() > 1e-6, now.step / now.gradient, 1 / b)
     # A starved column's huge preconditioner is right for its own step, but would magnify history.
-    tame = torch.minimum(exact, 3 / b)
+    # So would that of a column whose whole mass is less than its share of the error.
+    tame = torch.minimum(exact, 3 / b.clamp(min=min(now.error, 1) / len(b)))
     direction, shares = now.gradient.clone(), []
     for moved, turned, curvature in reversed(history):
         shares.append(moved @ direction / curvature)

@@ -5,7 +5,7 @@ in float64 whatever the state's type, since clocks with an offset (years, say) n
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -140,6 +140,16 @@ def per_row(value: Time, x: Tensor) -> Time:
     if isinstance(value, Tensor):
         return value.to(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
     return value
+
+
+def by_time(function: Callable[[Tensor, float], Tensor], x: Tensor, t: Time) -> Tensor:
+    """A function that takes one time, applied to rows that may each have their own."""
+    if not isinstance(t, Tensor):
+        return function(x, t)
+    order = t.argsort()
+    times, counts = t[order].unique_consecutive(return_counts=True)
+    parts = map(function, x[order].split(counts.tolist()), times.tolist())
+    return torch.cat(list(parts))[order.argsort()]
 
 
 def combine(weights: Sequence[Time], terms: Sequence[Tensor]) -> Tensor:

@@ -55,7 +55,9 @@ class CloudField(Solved):
                 means.flatten(1)[rows] = chances @ self.points[end]
         return ends
 
-    def draw_end(self, x: Tensor, t: float, end: str, generator: torch.Generator) -> Tensor:
+    def draw_end(
+        self, x: Tensor, t: float, end: str, generator: torch.Generator, **given: Any
+    ) -> Tensor:
         levels, draws = uniform(len(x), generator)[:, None], x.new_empty(x.shape)
         for rows, chances in self._posterior(x, t, end):
             draws.flatten(1)[rows] = self.points[end][pick(chances, levels[rows])[:, 0]].to(x.dtype)
@@ -77,12 +79,11 @@ class CloudField(Solved):
             centres = a * self.points["source"] + b * self.points["target"]
             # So small that only paths which coincide, as at a split point, share a state.
             variance = 1e-12 * float((centres - centres.mean(0)).square().sum(1).mean()) or 1.0
-        elif end == "target":
-            r, q = self.reference.transition(t, stop)
-            centres, variance = points / r, q / r**2
         else:
-            r, variance = self.reference.transition(start, t)
-            centres = r * points
+            gain, variance = self.reference.toward(
+                t, stop if end == "target" else start, end == "source"
+            )
+            centres, variance = points / gain, variance / gain**2
         origin = centres.mean(0)
         centres = centres - origin
         offsets = self.weights[end] - centres.square().sum(1) / (2 * variance)

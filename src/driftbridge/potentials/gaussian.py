@@ -19,11 +19,12 @@ import torch
 from torch import Tensor
 
 from driftbridge.fields import Solved
-from driftbridge.interpolants import Interpolant
+from driftbridge.interpolants import Interpolant, Pinned
 from driftbridge.marginals import Normal
 from driftbridge.numerics.linalg import spectral
 from driftbridge.numerics.random import normal_like
 from driftbridge.numerics.tensors import Time, same_event
+from driftbridge.potentials.mixture import MixturePotential
 
 
 class GaussianField(Solved):
@@ -63,6 +64,23 @@ class GaussianField(Solved):
         volume = torch.linalg.slogdet(self.cross / r)[1] - torch.logdet(first)
         return float(moved / q - len(first) - volume) / 2
 
+    def log_density(self, x: Tensor, t: float) -> Tensor:
+        return self.marginal(t).log_prob(x.double())
+
+    def value(self, x: Tensor, t: float) -> Tensor:
+        if not self.reference.sigma:
+            return super().value(x, t)
+        # φ is a mixture of one, whose S is Cov(X₁ | X₀) / q.
+        r = self.reference.transition(*self.interpolant.times)[0]
+        gain = torch.linalg.solve(self.covs[0], self.cross) / r
+        gains, axes = torch.linalg.eigh((gain + gain.T)[None] / 2)
+        centres, path = (
+            self.means * self.means.new_tensor([[r], [1]]),
+            Pinned(self.reference, self.times),
+        )
+        potential = MixturePotential(path, False, centres, 0 * gains[:, 0], 0 * gains, gains, axes)
+        return -potential(x.flatten(1).double(), t)[0]
+
     def predict(self, x: Tensor, t: Time, names: Sequence[str], **given: Any) -> dict[str, Tensor]:
         mean, cov, links = self._moments(t)
         centred = x.flatten(1).double() - mean
@@ -74,7 +92,9 @@ class GaussianField(Solved):
         ]
         return {"source": ends[0], "target": ends[1], "score": -pull.reshape(x.shape)}
 
-    def draw_end(self, x: Tensor, t: float, end: str, generator: torch.Generator) -> Tensor:
+    def draw_end(
+        self, x: Tensor, t: float, end: str, generator: torch.Generator, **given: Any
+    ) -> Tensor:
         draw = self.predict(x, t, [end])[end]
         if self.reference.sigma:
             index, (_, cov, links) = self.heads.index(end), self._moments(t)

@@ -3,5 +3,17 @@
 from driftbridge.solvers.bridges import neural
 from driftbridge.solvers.closed_form import cloud, gaussian
 from driftbridge.solvers.flows import exact_flow, flow, meanflow, reflow
+from driftbridge.solvers.grids import grid
+from driftbridge.solvers.mixtures import mixture
 
-__all__ = ["cloud", "exact_flow", "flow", "gaussian", "meanflow", "neural", "reflow"]
+__all__ = [
+    "cloud",
+    "exact_flow",
+    "flow",
+    "gaussian",
+    "grid",
+    "meanflow",
+    "mixture",
+    "neural",
+    "reflow",
+]

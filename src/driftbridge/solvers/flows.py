@@ -21,7 +21,7 @@ from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.random import Seed, as_generator, subsample
 from driftbridge.numerics.tensors import is_image
 from driftbridge.numerics.train import budget
-from driftbridge.potentials.mixture import MixtureField
+from driftbridge.potentials.flow import MixtureFlow
 from driftbridge.preconditioning import Preconditioned, column_scales
 from driftbridge.predictors import Predictor
 from driftbridge.process import Process
@@ -150,7 +150,7 @@ def exact_flow(mixture: Mixture, interpolant: Interpolant | None = None) -> Proc
     """
     if not isinstance(mixture, Mixture):
         raise InputError("mixture must be a db.Mixture.")
-    field = MixtureField(mixture, interpolant or Line())
+    field = MixtureFlow(mixture, interpolant or Line())
     return Process(field, field.noise, {"solver": "exact_flow"})
 
 

@@ -91,37 +91,75 @@ def prepare(
     return field
 
 
+def hold_out(
+    field: Predictor, coupling: Coupling, generator: Generator
+) -> tuple[Coupling, Coupling | None]:
+    """The pairs to train on, and about a tenth of the points to check on, if there are enough."""
+    rows = min(_sizes(coupling))
+    count = min(max(rows // 10, min(rows // 6, 16)), MOST_HELD, _checked(field, coupling) // 2)
+    return (coupling.split(count, generator) if count >= LEAST_HELD else None) or (coupling, None)
+
+
 @torch.inference_mode(False)
 def match(
-    field: Predictor, coupling: Coupling, recipe: Recipe, steps: int | None, generator: Generator
+    field: Predictor,
+    coupling: Coupling,
+    recipe: Recipe,
+    steps: int | None,
+    generator: Generator,
+    parts: tuple[Coupling, Coupling | None] | None = None,
+    teacher: Callable[[Coupling, Tensor], Examples] | None = None,
+    pace: float = 1.0,
 ) -> dict[str, Any]:
-    """Train on a coupling with about a tenth of its points held out, and report how it went."""
-    sizes = [x.shape[0] for x in (coupling.source, coupling.target) if hasattr(x, "shape")]
-    spatial, features = _is_spatial(field, coupling), math.prod(coupling.target.shape[1:])
-    # Each held-out pair comes at several times, as many as memory and time allow.
-    checked = 256 if spatial else min(4096, max(128, 2**21 // features))
-    count = min(max(min(sizes) // 10, min(min(sizes) // 6, 16)), MOST_HELD, checked // 2)
-    parts = coupling.split(count, generator) if count >= LEAST_HELD else None
+    """Train on a coupling with some of its points held out, and report how it went.
+
+    Args:
+        parts: As from `hold_out`, if the same points must stay out over several calls.
+        teacher: Examples for some of a coupling's pairs, if the interpolant cannot supply them.
+        pace: The share of the usual learning rate.
+    """
+    spatial, (rest, held) = (
+        _is_spatial(field, coupling),
+        parts or hold_out(field, coupling, generator),
+    )
+
+    def taught(part: Coupling, index: Tensor) -> Examples:
+        if teacher is not None:
+            return teacher(part, index)
+        pairs = part.take(index, generator)
+        if part is held:
+            return examples(field, pairs, replace(recipe, drop=0), generator, share=False)._replace(
+                guidance=None
+            )
+        field.record(pairs, recipe.drop)
+        return examples(field, pairs, recipe, generator)
+
     held_out: Callable[[], Tensor] | None = None
-    if parts:
-        index = torch.arange(count, device=generator.device).repeat_interleave(checked // count)
-        pairs = parts[1].take(index, generator)
-        batch = examples(field, pairs, replace(recipe, drop=0), generator, share=False)._replace(
-            guidance=None
-        )
+    if held is not None:
+        count, index = len(held), torch.arange(len(held), device=generator.device)
+        batch = taught(held, index.repeat_interleave(max(1, _checked(field, coupling) // count)))
         held_out = lambda: squared_errors(field, batch).view(count, -1).mean(1)  # noqa: E731
         if isinstance(field, Preconditioned) and not spatial:
             held_out = partial(field.calibrate, batch, count)
-    batches = _batches(field, parts[0] if parts else coupling, recipe, generator)
+
+    def endless() -> Iterator[Examples]:
+        # Many batches are prepared at once, which spreads the cost of the small steps.
+        size = batch_size(field, coupling)
+        together = max(1, min(16, 2**17 // size // math.prod(coupling.target.shape[1:])))
+        while True:
+            index = torch.randint(
+                len(rest), (together * size,), generator=generator, device=generator.device
+            )
+            yield from taught(rest, index).split(size)
 
     def loss() -> Tensor:
         batch = next(batches)
         with reduced_precision(generator.device) if spatial else nullcontext():
             return squared_errors(field, batch, recipe.rule).mean()
 
-    steps = budget(max(sizes)) if steps is None else steps
-    report = optimise(field, coupling, loss, steps, generator, held_out)
-    return report | {"held_out_rows": count if parts else 0}
+    batches, steps = endless(), budget(max(_sizes(coupling))) if steps is None else steps
+    report = optimise(field, coupling, loss, steps, generator, held_out, pace)
+    return report | {"held_out_rows": 0 if held is None else len(held)}
 
 
 def optimise(
@@ -131,6 +169,7 @@ def optimise(
     steps: int,
     generator: Generator,
     held_out: Callable[[], Tensor] | None = None,
+    pace: float = 1.0,
 ) -> dict[str, Any]:
     """`train` at the rate that suits the network."""
     network = field.network
@@ -148,7 +187,7 @@ def optimise(
             loss,
             steps,
             held_out=held_out,
-            learning_rate=rate,
+            learning_rate=rate * pace,
             description=description,
         )
     return asdict(training)
@@ -177,13 +216,11 @@ def _odd_directions(field: Predictor, pairs: Pairs, rows: int) -> Tensor:
     return directions[scores.argsort(descending=True)[: min(clear, 8)]]
 
 
-def _batches(
-    field: Predictor, coupling: Coupling, recipe: Recipe, generator: Generator
-) -> Iterator[Examples]:
-    """Batches without end. Many are prepared at once, which spreads the cost of the small steps."""
-    size = batch_size(field, coupling)
-    together = max(1, min(16, 2**17 // size // math.prod(coupling.target.shape[1:])))
-    while True:
-        pairs = coupling.draw(together * size, generator)
-        field.record(pairs, recipe.drop)
-        yield from examples(field, pairs, recipe, generator).split(size)
+def _sizes(coupling: Coupling) -> list[int]:
+    return [x.shape[0] for x in (coupling.source, coupling.target) if hasattr(x, "shape")]
+
+
+def _checked(field: Predictor, coupling: Coupling) -> int:
+    """Held-out examples. Each pair comes at several times, as many as memory and time allow."""
+    features = math.prod(coupling.target.shape[1:])
+    return 256 if _is_spatial(field, coupling) else min(4096, max(128, 2**21 // features))

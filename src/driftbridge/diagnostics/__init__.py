@@ -1,0 +1,16 @@
+"""Measurements of any `Process`: along its paths, at its ends, and against its equations."""
+
+from driftbridge.diagnostics.checks import check, disagreement, marginal_errors, residuals
+from driftbridge.diagnostics.paths import Action, Estimate, action, kl, transport_velocity
+
+__all__ = [
+    "Action",
+    "Estimate",
+    "action",
+    "check",
+    "disagreement",
+    "kl",
+    "marginal_errors",
+    "residuals",
+    "transport_velocity",
+]

@@ -1,0 +1,154 @@
+"""How close a process is to a Schrödinger bridge, without knowing the true one.
+
+A process is the bridge exactly if it has the right marginals and its control is σ∇ψ for a ψ that
+solves the Hamilton–Jacobi–Bellman equation. Two directions that were fitted apart must also agree,
+which is the Fokker–Planck equation.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from driftbridge import checks
+from driftbridge.errors import InputError
+from driftbridge.marginals import as_marginal
+from driftbridge.metrics import CHECKED, mismatch
+from driftbridge.numerics.linalg import centred, covariance
+from driftbridge.numerics.random import Seed, as_generator
+from driftbridge.numerics.tensors import as_points
+from driftbridge.process import Process
+
+MOST_COMPARED = 1024
+
+
+def check(process: Process, source: Any, target: Any, *, seed: Seed = None) -> dict[str, Any]:
+    """`marginal_errors`, `disagreement` and the `residuals` in the middle of the first span."""
+    generator, middle = as_generator(seed), sum(process.times[:2]) / 2
+    report: dict[str, Any] = marginal_errors(process, source, target, seed=generator)
+    report["disagreement"] = disagreement(process, source, target, seed=generator)
+    if process.reference.sigma:
+        x = as_marginal(source).sample(128, generator)
+        report |= residuals(
+            process, middle, process.transport(x, stop=middle, seed=generator), seed=generator
+        )
+    return report
+
+
+def marginal_errors(
+    process: Process, source: Any, target: Any, *, n: int = CHECKED, seed: Seed = None
+) -> dict[str, dict[str, float]]:
+    """How far n draws of each end, carried "forward" and "backward", are from the other end.
+
+    Each has the energy `distance` and the `floor` that a true sample scores, in units of the
+    spread. The ends are distributions or rows; rows that were not fitted are the fairer test.
+    """
+    (x0, forward), (backward, x1) = _couplings(process, source, target, n, seed)
+    return {"forward": mismatch(forward, x1), "backward": mismatch(backward, x0)}
+
+
+def disagreement(
+    process: Process, source: Any, target: Any, *, n: int = 4000, seed: Seed = None
+) -> dict[str, float]:
+    """How far Cov(X₀, X₁) from forward paths is from that of backward ones, and the `floor`.
+
+    Both are Frobenius norms, relative to that of a perfect correlation.
+    """
+    pairs = [
+        [x.flatten(1)[:, :: max(1, x[0].numel() // MOST_COMPARED)] for x in pair]
+        for pair in _couplings(process, source, target, n, seed)
+    ]
+    gaps = [
+        covariance(pairs[0][0][k::2], pairs[0][1][k::2])
+        - covariance(pairs[1][0][k::2], pairs[1][1][k::2])
+        for k in (0, 1)
+    ]
+    unit = 2 * float(covariance(pairs[0][0]).norm() * covariance(pairs[1][1]).norm()) ** 0.5 or 1.0
+    return {
+        "distance": float((gaps[0] + gaps[1]).norm()) / unit,
+        "floor": float((gaps[0] - gaps[1]).norm()) / unit,
+    }
+
+
+@torch.no_grad()
+def residuals(process: Process, t: float, x: Any = None, *, seed: Seed = None) -> dict[str, float]:
+    """The residuals of the two equations at an inner time, relative to their terms: 0 to 1.
+
+        "hjb":            ∂ψ/∂t + f·∇ψ + (σ²/2)(Δψ + |∇ψ|²) − c = 0,    ∇ψ = control / σ
+        "fokker_planck":  ∂log p/∂t + velocity·∇log p + ∇·velocity = 0
+
+    Each is differentiated once more along a random direction, so that the drift and the score are
+    all it needs. Derivatives are central differences, at 4d + 6 calls of the field.
+
+    Args:
+        x: Where to look. By default at 128 draws of the state.
+    """
+    t, generator, reference = process.moment(t), as_generator(seed), process.reference
+    if t in process.times:
+        raise InputError(f"t must lie strictly between two of the times {process.times}.")
+    x = (process.sample(128, t, seed=generator) if x is None else as_points(x)).double()
+    field = next(piece for piece in process.pieces if t < piece.times[-1])
+    spread = float(centred(x).square().mean().sqrt()) or reference.added(*field.times) ** 0.5 or 1.0
+    h, span = max(0.02 * spread, 2 * field.cell), field.times[1] - field.times[0]
+    dt = min(span / 100, (t - field.times[0]) / 2, (field.times[1] - t) / 2)
+    way = torch.nn.functional.normalize(
+        torch.randn(x.flatten(1).shape, generator=generator).to(x), dim=1
+    ).view_as(x)
+    cost = getattr(field, "cost", None)
+
+    def divergence(function: Callable[[Tensor, float], Tensor], x: Tensor) -> Tensor:
+        total = x.new_zeros(len(x))
+        for k in range(x[0].numel()):
+            step = x.new_zeros(x[0].numel()).index_fill_(0, x.new_tensor(k).long(), h).view_as(x[0])
+            total += (function(x + step, t) - function(x - step, t)).flatten(1)[:, k] / (2 * h)
+        return total
+
+    def slope(x: Tensor, t: float) -> Tensor:
+        return process.control(x, t) / reference.noise(t)
+
+    def hamiltonian(x: Tensor) -> Tensor:
+        g, half = slope(x, t), reference.noise(t) ** 2 / 2
+        rate = ((reference.drift(x, t) + half * g) * g).flatten(1).sum(1) + half * divergence(
+            slope, x
+        )
+        return rate if cost is None else rate - cost.rate(x, t)
+
+    def outflow(x: Tensor) -> Tensor:
+        along = (process.velocity(x, t) * process.score(x, t)).flatten(1).sum(1)
+        return along + divergence(process.velocity, x)
+
+    def residual(
+        gradient: Callable[[Tensor, float], Tensor], rate: Callable[[Tensor], Tensor]
+    ) -> float:
+        later, earlier = ((gradient(x, at) * way).flatten(1).sum(1) for at in (t + dt, t - dt))
+        in_time, in_space = (
+            (later - earlier) / (2 * dt),
+            (rate(x + h * way) - rate(x - h * way)) / (2 * h),
+        )
+        free = in_space.isfinite()  # beside a wall there is no derivative
+        size = in_time[free].norm() + in_space[free].norm() + later[free].norm() / span
+        return float(
+            (in_time + in_space)[free].norm() / (size + 1e-3 * len(x) ** 0.5 / spread / span)
+        )
+
+    found = {"hjb": residual(slope, hamiltonian)} if reference.sigma else {}
+    if field.has("score") or not found:
+        found["fokker_planck"] = residual(process.score, outflow)
+    return found
+
+
+def _couplings(
+    process: Process, source: Any, target: Any, n: int, seed: Seed
+) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """(x0, x1) from forward paths, and from backward ones."""
+    generator, n = as_generator(seed), checks.count(n, "n", least=4)
+    laws = as_marginal(source), as_marginal(target, "target")
+    x0, x1 = (
+        law.sample(min(n, max(len(getattr(law, "x", range(n))), 4)), generator) for law in laws
+    )
+    forward = process.transport(x0, seed=generator)
+    return (x0, forward), (
+        process.transport(x1, process.times[-1], process.times[0], seed=generator),
+        x1,
+    )

@@ -1,0 +1,177 @@
+"""Which solver `fit` uses for a span, and why.
+
+A mixture takes a moment, so it comes first. If no test can tell its rows from the data, no other
+solver could do better. Otherwise the solvers that suit the dimension compete on held-out rows.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Generator, Tensor
+
+from driftbridge import solvers
+from driftbridge.diagnostics.paths import path_losses
+from driftbridge.errors import DriftbridgeError, InputError
+from driftbridge.interpolants import Pinned
+from driftbridge.marginals import Labelled, Normal, Points
+from driftbridge.numerics.linalg import covariance
+from driftbridge.numerics.random import permutation, subsample
+from driftbridge.numerics.tensors import is_image
+from driftbridge.process import Process
+from driftbridge.references import Brownian
+from driftbridge.solvers.closed_form import bridge_plan
+from driftbridge.solvers.pairing import DISTINCT, Ends, arrives
+
+MOST_KEPT = 50_000
+"""Rows of each snapshot that a bridge keeps for `sample` to start from."""
+LEAST_ROWS, MOST_HELD, MOST_PLANNED = 30, 1000, 8000
+MOST_GRIDDED = 2
+"""Dimensions in which a grid competes unasked. In three, its cells are too wide to win."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """Two snapshots, and what the user asked of the bridge between them."""
+
+    clouds: Sequence[Tensor]
+    reference: Brownian
+    times: tuple[float, float]
+    contexts: Sequence[Tensor] | None
+    paired: bool
+    network: str | None
+    steps: int | None
+
+    def needs_network(self) -> str | None:
+        """What only the neural solver can do here, if anything."""
+        needs = {
+            "known pairs": self.paired,
+            "labels": self.contexts is not None,
+            "steps or network": self.steps is not None or self.network is not None,
+        }
+        return next((name for name, needed in needs.items() if needed), None)
+
+
+def bridge(span: Span, method: str | None, generator: Generator) -> Process:
+    """The bridge by `method`, or by the best one, with the `reason` in its report."""
+    if method is None:
+        process, reason = _best(span, generator)
+    elif method != "neural" and (need := span.needs_network()):
+        raise InputError(f"method={method!r} takes no {need}. Leave out one or the other.")
+    else:
+        process, reason = METHODS[method](span, generator), "The method was given."
+    process.transport(span.clouds[1][:1], *span.times[::-1], seed=0)  # fits what was left for later
+    source = process.source
+    if not isinstance(source, Normal):
+        rows = subsample(torch.arange(len(span.clouds[0])), MOST_KEPT, generator)
+        source = Points(span.clouds[0][rows])
+        source = source if span.contexts is None else Labelled(source, span.contexts[0][rows])
+    return Process(process.field, source, process.report | {"reason": reason})
+
+
+def _best(span: Span, generator: Generator) -> tuple[Process, str]:
+    x, rows = span.clouds[0], min(map(len, span.clouds))
+    reasons = {
+        f"takes {span.needs_network()}": span.needs_network(),
+        "works without noise": not span.reference.sigma,
+        "suits images": is_image(x.shape[1:]),
+        f"follows fewer than {LEAST_ROWS} rows": rows < LEAST_ROWS,
+    }
+    if reason := next((reason for reason, holds in reasons.items() if holds), None):
+        return _neural(span, generator), f"Neural, the only method that {reason}."
+    first, ends = _mixture(span, generator), Ends([Points(x) for x in span.clouds])
+    if all(arrives(first, ends, side, generator) < DISTINCT for side in (0, 1)):
+        return first, "A mixture, since no test tells its rows from the data at either end."
+
+    clouds, count = (
+        [x[permutation(len(x), generator)] for x in span.clouds],
+        min(rows // 8, MOST_HELD),
+    )
+    rest = replace(span, clouds=[x[count:] for x in clouds])
+    tried = {"mixture": _mixture(rest, generator)}
+    tried["neural"] = _neural(rest, generator, tried["mixture"] if x[0].numel() > 3 else "plan")
+    if x[0].numel() <= MOST_GRIDDED:
+        with suppress(DriftbridgeError):  # the noise may be finer than any grid
+            tried["grid"] = _grid(rest, generator, shape=_shape(rest))
+    losses = _compare(tried, clouds, count, generator)
+    method = min(losses, key=losses.__getitem__)
+    behind = ", ".join(
+        f"{name} by {loss - losses[method]:.3g}" for name, loss in losses.items() if name != method
+    )
+    reason = (
+        f"A mixture's rows could be told from the data, so the methods competed. On {count:,} "
+        f"held-out rows a side, {method} beat {behind} nats a path."
+    )
+    if method == "grid":
+        return _grid(span, generator, shape=tried["grid"].report["shape"]), reason
+    return first if method == "mixture" else tried[method], reason
+
+
+def _compare(
+    tried: dict[str, Process], clouds: Sequence[Tensor], held: int, generator: Generator
+) -> dict[str, float]:
+    """The loss of each on paths that end at held-out rows, which come first in each cloud.
+
+    The pairs are a plan's, so both ends are real. For a true bridge's drift the loss depends on
+    nothing else about them, so a loose plan favours none.
+    """
+    x0, x1 = (x[:MOST_PLANNED] for x in clouds)
+    first = next(iter(tried.values()))
+    plan = bridge_plan(Points(x0), Points(x1), Pinned(first.reference, first.times), 1e-2)
+    rows, columns = plan.pairs(min(4000 // held, 32) * max(len(x0), len(x1)), generator)
+    losses = torch.zeros(len(tried))
+    for backward, chosen in ((True, rows < held), (False, columns < held)):
+        ends = x0[rows[chosen]], x1[columns[chosen]]
+        losses = (
+            losses
+            + path_losses(list(tried.values()), *ends, backward=backward, seed=generator).mean(1)
+            / 2
+        )
+    return dict(zip(tried, losses.tolist(), strict=True))
+
+
+def _shape(span: Span) -> list[int]:
+    """Cells that resolve the noise, or an error if that takes more than a quick grid has."""
+    both, noise = torch.cat(list(span.clouds)).flatten(1), span.reference.added(*span.times) ** 0.5
+    lengths = both.amax(0) - both.amin(0) + 2 * both.std(0)
+    if (lengths / noise).max() > (128 if len(lengths) > 1 else 1024):
+        raise InputError("The noise is too fine for a grid.")
+    return [256 if len(lengths) > 1 else 2048] * len(lengths)
+
+
+def _neural(span: Span, generator: Generator, start: Process | str | None = None) -> Process:
+    x0, x1 = span.clouds
+    return solvers.neural(
+        x0, x1, span.reference, span.times, paired=span.paired, context=span.contexts and tuple(span.contexts),
+        start=start, network=span.network, steps=span.steps, seed=generator,
+    )  # fmt: skip
+
+
+def _mixture(span: Span, generator: Generator) -> Process:
+    x0, x1 = span.clouds
+    return solvers.mixture(x0, x1, span.reference, span.times, seed=generator)
+
+
+def _grid(span: Span, generator: Generator, shape: list[int] | None = None) -> Process:
+    x0, x1 = map(Points, span.clouds)
+    return solvers.grid(x0, x1, span.reference, span.times, shape=shape, tol=1e-4)
+
+
+def _gaussian(span: Span, generator: Generator) -> Process:
+    try:
+        source, target = (Normal(x.mean(0), covariance(x)) for x in span.clouds)
+    except InputError:
+        raise InputError(
+            "method='gaussian' needs more rows than columns at each time, and no column that is "
+            "constant there or a mix of others. Leave out method."
+        ) from None
+    return solvers.gaussian(source, target, span.reference, span.times)
+
+
+METHODS: dict[str, Callable[[Span, Generator], Process]] = {
+    "neural": _neural,
+    "gaussian": _gaussian,
+    "mixture": _mixture,
+    "grid": _grid,
+}

@@ -1,0 +1,234 @@
+"""Laying out the splitting scheme: a box that holds the paths, and steps that are short enough."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from driftbridge import checks
+from driftbridge.costs import Cost
+from driftbridge.densities import Density, Outline, lay_grid
+from driftbridge.errors import InputError, warn
+from driftbridge.numerics.grids import Grid, log_of
+from driftbridge.numerics.splitting import Splitting
+from driftbridge.numerics.tensors import as_times
+from driftbridge.potentials.grid import Stepped
+from driftbridge.references import Reference, as_reference
+
+LEAST_STEPS, MOST_STEPS = 16, 2**14
+MOST_WORK = 2**26
+"""Cells times steps, beyond which steps are not refined unasked."""
+MOST_RECORDED = 2**26
+"""Numbers that are kept of one sweep."""
+TIME_TOL, TIME_WARNING = 5e-3, 5e-2
+EDGE = 1e-5
+"""The share of the mass that may be at a side of the box."""
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A reference and a running cost on a grid, over a span."""
+
+    grid: Grid
+    reference: Reference
+    cost: Cost | None
+    times: Sequence[float]
+
+    def splitting(self, steps: int) -> Splitting:
+        """With steps that each add the same noise, and a knot at each of `times`."""
+        reference, knots = self.reference, [self.times[0]]
+        whole = reference.added(self.times[0], self.times[-1])
+        for stop in self.times[1:]:
+            ticks = np.linspace(knots[-1], stop, 129).tolist()
+            clock = np.cumsum([0, *map(reference.added, ticks, ticks[1:])])
+            count = max(1, round(steps * clock[-1] / whole))
+            knots += [
+                *np.interp(np.linspace(0, clock[-1], count + 1), clock, ticks)[1:-1].tolist(),
+                stop,
+            ]
+        drift = reference.drift if reference.drifts else None
+        return Splitting(
+            self.grid, drift, reference.added, self.cost.rate if self.cost else None, knots
+        )
+
+    def blocked(self) -> Tensor:
+        """At 17 even times, whether each cell's cost is infinite: `(17, *shape)`."""
+        times = np.linspace(self.times[0], self.times[-1], 17).tolist()
+        points, cost = self.grid.points(), self.cost or Cost()
+        return torch.stack([cost.rate(points, t) == math.inf for t in times]).view(
+            17, *self.grid.shape
+        )
+
+    def refinements(self, steps: int | None) -> list[int]:
+        """The counts of steps to try. The last is the most that the grid can take."""
+        cells = self.reference.added(self.times[0], self.times[-1]) / self.grid.spacing**2
+        # Sharing out the flow adds a quarter of a cell², which a step's noise must cover.
+        most = math.floor(4 * float(cells.min())) if self.reference.drifts else MOST_STEPS
+        if most < (steps or LEAST_STEPS) or cells.min() < 4:
+            raise TooCoarse(
+                self.grid, self.reference, math.sqrt(max(steps or 0, 16) / 4 / cells.min())
+            )
+        if steps is not None:
+            return [checks.count(steps, "steps", most=MOST_STEPS)]
+        # At one cell² a step, mass moves only between neighbours, and no wall can be jumped.
+        most = min(most, max(math.ceil(float(cells.max())), 4 * LEAST_STEPS), MOST_STEPS)
+        if self.cost is None:  # and a smooth problem is better served by wider, Gaussian steps
+            most = min(most, max(int(cells.min() / 1.3), 2 * LEAST_STEPS))
+        if not self.blocked().any():
+            most = min(most, max(MOST_WORK // self.grid.size, 2 * LEAST_STEPS))
+        counts = [LEAST_STEPS * 2**k for k in range(11)]
+        return [*(count for count in counts if 1.4 * count < most), most]
+
+    def refine(
+        self,
+        steps: int | None,
+        solve: Callable[[Splitting, Result | None], tuple[Result, float]],
+        tol: float = TIME_TOL,
+    ) -> tuple[Splitting, Result, float | None]:
+        """Double the steps until the result settles; also the estimated error that is left.
+
+        `solve` takes the result before, and returns its own and how far the two differ.
+        """
+        result, error, walled = None, None, bool(self.blocked().any())
+        for index, count in enumerate(self.refinements(steps)):
+            found, change = solve(finer := self.splitting(count), result)
+            if self.cost is None and error is not None and change / 3 > 0.8 * error:
+                break  # what is left is the error of the cells, which more steps only add to
+            splitting, result = finer, found
+            # The scheme is second order. Between walls the last count is right by construction.
+            error = change / 3 if index and not walled else None
+            if error is not None and error <= tol:
+                break
+        if error is not None and error > TIME_WARNING:
+            warn(
+                f"The error from time steps is still about {error:.2g} at {len(splitting.spans):,} "
+                "steps, the most that help on this grid. Raise shape, or pass steps=."
+            )
+        assert result is not None
+        return splitting, result, error
+
+
+class TooCoarse(InputError):
+    """The cells must be `factor` times narrower."""
+
+    def __init__(self, grid: Grid, reference: Reference, factor: float) -> None:
+        needed = " × ".join(f"{math.ceil(count * factor):,}" for count in grid.shape)
+        super().__init__(
+            f"A grid of {grid} is too coarse for the noise of {reference}: it takes about {needed} "
+            "cells. Raise shape or sigma."
+        )
+        self.factor = factor
+
+
+def widenings(
+    grid: Grid, masses: Sequence[Tensor], reach: float
+) -> Iterator[tuple[Grid, list[Tensor], list[float]]]:
+    """The grid and its masses, padded to leave `reach` of room; then further, as the caller asks.
+
+    The caller sets the list that is yielded to the mass that it found at each side.
+    """
+    room, reach = [], min(reach, float((grid.high - grid.low).max()) / 2)
+    for axis, spacing in enumerate(grid.spacing.tolist()):
+        along = torch.stack(
+            [m.movedim(axis, 0).reshape(grid.shape[axis], -1).sum(1) for m in masses]
+        ).amax(0)
+        for side in (along, along.flip(0)):
+            room.append(
+                max(0, math.ceil(reach / spacing) - int((side.cumsum(0) < 10 * EDGE).sum()))
+            )
+    for _ in range(5):
+        edges: list[float] = []
+        pads = [
+            pad for axis in range(len(grid.shape))[::-1] for pad in room[2 * axis : 2 * axis + 2]
+        ]
+        wider = grid.padded(room[::2], room[1::2])
+        yield wider, [torch.nn.functional.pad(mass, pads) for mass in masses], edges
+        if max(edges) <= EDGE:
+            return
+        room = [
+            pad + (wider.shape[k // 2] // 2 if edges[k] > EDGE / 10 else 0)
+            for k, pad in enumerate(room)
+        ]
+    raise InputError(
+        f"The paths reach the side of the box however far it is widened, now to {wider.box}. Check "
+        "that the drift does not carry them off to infinity."
+    )
+
+
+def at_edges(tables: Sequence[Tensor]) -> list[float]:
+    """For each side of the box, the most mass that any of these tables has in its outer cells."""
+    return [
+        max(float(table.movedim(axis, 0)[side].sum()) for table in tables)
+        for axis in range(tables[0].ndim)
+        for side in (slice(2), slice(-2, None))
+    ]
+
+
+def recorded(splitting: Splitting, logs: Tensor, backward: bool) -> Stepped:
+    """The potential that starts as `logs`, at as many knots as memory allows."""
+    knots, grid = splitting.knots, splitting.grid
+    steps = len(knots) - 1
+    stride = math.ceil(steps / max(16, min(256, MOST_RECORDED // grid.size)))
+    near = [2**k for k in range(stride.bit_length())]
+    chosen = {*range(0, steps, stride), steps, *near, *(steps - k for k in near)}
+    tables = {knots[k]: found for k, found in splitting.sweep(logs, backward, chosen)[1].items()}
+    # A sharp edge is smoothed over a cell long before the first step is over.
+    end, other = (knots[-1], knots[-2]) if backward else (knots[0], knots[1])
+    while True:
+        other = (other + end) / 2
+        span = min(other, end), max(other, end)
+        if splitting.added(*span) < grid.coarsest**2 / 2:
+            return Stepped(grid, tables)
+        tables[other] = splitting.leap(logs, span, backward)
+
+
+def fokker_planck(
+    density: Any,
+    reference: Reference,
+    times: Any = (0, 1),
+    *,
+    box: Any = None,
+    shape: Any = None,
+    steps: int | None = None,
+) -> list[Density]:
+    """Evolve a density by ∂p/∂t = −∇·(f p) + (σ²/2)Δp, in one to three dimensions.
+
+    Mass stays positive and totals 1, and the error is of second order in the cell and the step.
+
+    Args:
+        density, box, shape, steps: As for `solvers.grid`. The box grows as the mass spreads.
+        times: Rising; the density is that of the first.
+
+    Returns:
+        The density at each time, all on one grid.
+    """
+    times = as_times(times)
+    if len(times) < 2 or times[0] > times[-1]:
+        raise InputError("times must be two or more that rise: diffusion cannot be run backward.")
+    reference = as_reference(reference, (times[0], times[-1]), "fokker_planck")
+    noise, outline = reference.added(times[0], times[-1]) ** 0.5, Outline(density, "density", box)
+    grid = lay_grid([outline], box, shape, noise / 5)
+    for wider, (mass,), edges in widenings(grid, [outline.masses(grid)], 4 * noise):
+
+        def evolve(
+            splitting: Splitting, before: Tensor | None, mass: Tensor = mass
+        ) -> tuple[Tensor, float]:
+            asked = [splitting.knots.index(t) for t in times]
+            watched = range(0, len(splitting.knots), max(1, len(splitting.knots) // 16))
+            found = splitting.sweep(log_of(mass), False, {*asked, *watched})[1]
+            edges[:] = at_edges([logs.exp() for logs in found.values()])  # noqa: B023
+            now = torch.stack([found[index] for index in asked]).exp()
+            if max(edges) > EDGE:  # noqa: B023
+                return now, 0.0  # refining is of no use until the box is wider
+            return now, 0.0 if before is None else float(
+                (now - before).abs().flatten(1).sum(1).max()
+            )
+
+        masses = Scheme(wider, reference, None, times).refine(steps, evolve, TIME_TOL / 10)[1]
+    return [Density(mass, wider.box) for mass in masses]
