@@ -11,8 +11,8 @@ from pathlib import Path
 
 NAMES = (
     "sinkhorn", "memory", "exact", "assignment", "flow", "transport", "sde", "bridge", "guidance",
-    "meanflow", "prediction", "likelihood", "mnist", "mnist_jumps", "ddpm", "commands", "grid", "mixture",
-    "neural", "product", "tight", "translation",
+    "meanflow", "prediction", "likelihood", "mnist", "mnist_jumps", "ddpm", "commands", "grid",
+    "mixture", "neural", "product", "tight", "translation",
 )  # fmt: skip
 PACKAGES = ("torch", "pot", "ott-jax", "jax", "torchsde", "torchcfm", "flow_matching", "diffusers")
 

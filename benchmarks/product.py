@@ -1,7 +1,7 @@
 """A truth that is no mixture: eight 2-D grid bridges side by side, rotated in 16 dimensions.
 
 Each solver gets 20,000 unpaired rows a side. One score is that of `known`, from 1,000 draws at each
-of 100 x. The other is KL(truth ‖ model) on paths, which also sees shape; the cloud has no finite one.
+of 100 x. The other is KL(truth ‖ model) on paths, which also sees shape.
 """
 
 import torch

@@ -79,8 +79,8 @@ def test_noise_so_small_that_a_plain_kernel_underflows():
 @pytest.mark.parametrize("variance", [1, 1e-3, 1e-6])
 def test_the_separable_kernel_is_a_log_sum_exp(variance):
     x, y = (
-        [torch.linspace(0, 1, n).double() for n in (30, 17)],
-        [torch.linspace(-1, 2, n).double() for n in (21, 40)],
+        [torch.linspace(0, 1, n, dtype=torch.float64) for n in (30, 17)],
+        [torch.linspace(-1, 2, n, dtype=torch.float64) for n in (21, 40)],
     )
     logs = (300 * torch.randn(21, 40).double()).masked_fill(torch.rand(21, 40) < 0.5, -1e30)
     gaps = (torch.cartesian_prod(*x)[:, None] - torch.cartesian_prod(*y)).square().sum(2)

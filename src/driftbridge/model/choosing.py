@@ -141,10 +141,10 @@ def _shape(span: Span) -> list[int]:
 
 
 def _neural(span: Span, generator: Generator, start: Process | str | None = None) -> Process:
-    x0, x1 = span.clouds
+    (x0, x1), context = span.clouds, span.contexts and tuple(span.contexts)
     return solvers.neural(
-        x0, x1, span.reference, span.times, paired=span.paired, context=span.contexts and tuple(span.contexts),
-        start=start, network=span.network, steps=span.steps, seed=generator,
+        x0, x1, span.reference, span.times, paired=span.paired, context=context, start=start,
+        network=span.network, steps=span.steps, seed=generator,
     )  # fmt: skip
 
 
