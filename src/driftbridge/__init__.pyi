@@ -35,7 +35,15 @@ from .references import VariancePreserving as VariancePreserving
 
 __version__: str
 from . import diagnostics as diagnostics
+from .applications.options import Option as Option
+from .applications.options import basket as basket
+from .applications.rare import rare_event as rare_event
+from .applications.sampling import Sampler as Sampler
 from .costs import Cost as Cost
 from .densities import Density as Density
+from .estimates import expected_cost as expected_cost
+from .estimates import feynman_kac as feynman_kac
+from .mechanics import Mechanics as Mechanics
+from .mechanics import least_action as least_action
 from .references import Diffusion as Diffusion
 from .solvers.schemes import fokker_planck as fokker_planck

@@ -14,7 +14,7 @@ from driftbridge.errors import InputError, MissingQuantityError
 from driftbridge.interpolants import Interpolant, missing, quantity, singular, within
 from driftbridge.marginals import Normal
 from driftbridge.numerics.integrate import Function, call
-from driftbridge.numerics.tensors import Time, as_span, as_state, as_time, combine, per_row
+from driftbridge.numerics.tensors import Time, as_span, as_state, as_time, by_time, combine, per_row
 from driftbridge.references import Brownian, Linear, Reference, as_reference
 
 
@@ -29,6 +29,7 @@ class Field(nn.Module):
         jumps: Whether the field predicts mean velocities over whole steps (MeanFlow).
         finest: The last share of the span in which anything still happens to a path.
         cell: The distance under which the field is only interpolated, if it is on a grid.
+        knots: Times that paths must step through by default, if the field was solved on some.
     """
 
     reference: Reference
@@ -38,6 +39,7 @@ class Field(nn.Module):
     finest: float = 1e-3
     jumps: bool = False
     cell: float = 0.0
+    knots: Sequence[float] = ()
 
     def has(self, name: str) -> bool:
         """Whether the field determines the quantity."""
@@ -51,11 +53,17 @@ class Field(nn.Module):
         """The quantity, for arguments that are already checked."""
         raise missing(name, ())
 
+    def control(self, x: Tensor, t: Time) -> Tensor:
+        """u, for which the drift is f + σu."""
+        reference = self.reference
+        push = self.evaluate(x, t, "drift") - reference.drift(x, t)
+        return reference.unspread(push / per_row(reference.noise(t), x))
+
     def value(self, x: Tensor, t: float) -> Tensor:
         """V = −log φ, the least cost still to come, `(batch,)`."""
         raise MissingQuantityError(
             "This process has no value function: it knows its drift, but not the potential behind "
-            "it. The Gaussian, mixture and grid bridges have one."
+            "it. Controls, and Gaussian, mixture and grid bridges, have one."
         )
 
     def log_density(self, x: Tensor, t: float) -> Tensor | None:
@@ -161,6 +169,27 @@ class Derived(Field):
         else:
             push = diffusion * self.compute(x, t, "score")
         return push / diffusion if name == "score" else motion + (LEANS[name] - LEANS[first]) * push
+
+
+class Controlled(Derived):
+    """A reference under a control. Subclasses give `steer`."""
+
+    known = ("drift",)
+
+    def __init__(self, reference: Reference, times: Sequence[float], event: Sequence[int]) -> None:
+        super().__init__()
+        self.reference, self.times, self.event = reference, tuple(times), tuple(event)
+
+    def steer(self, x: Tensor, t: float) -> Tensor:
+        """The control at one time."""
+        raise missing("drift", ())
+
+    def control(self, x: Tensor, t: Time) -> Tensor:
+        return by_time(self.steer, x, t).to(x.dtype)
+
+    def compute(self, x: Tensor, t: Time, name: str) -> Tensor:
+        push = self.reference.spread(self.control(x, t), x)
+        return combine([1.0, self.reference.noise(t)], [self.reference.drift(x, t), push])
 
 
 class Formula(Derived):

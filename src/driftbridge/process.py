@@ -18,7 +18,7 @@ from driftbridge.likelihood import Likelihood, divergence, summarise
 from driftbridge.marginals import as_marginal
 from driftbridge.numerics.progress import tracked
 from driftbridge.numerics.random import Seed, as_generator
-from driftbridge.numerics.tensors import as_points, as_state, as_time, as_times, by_time, per_row
+from driftbridge.numerics.tensors import as_points, as_state, as_time, as_times, by_time
 from driftbridge.simulation import Options, simulate
 from driftbridge.views import Mirrored, Noiseless, mirrored
 
@@ -110,9 +110,8 @@ class Process:
         """u = (drift − f) / σ, the push that is added to the reference."""
         if not self.reference.sigma:
             raise MissingQuantityError("The control is infinite at sigma = 0; use the drift.")
-        x = as_state(x)
-        t = as_time(t, x)
-        return (self.drift(x, t) - self.reference.drift(x, t)) / per_row(self.reference.noise(t), x)
+        x = self.field.check(as_state(x))
+        return self.field.control(x, within(as_time(t, x), self.times))
 
     def sample(
         self, n: int, at: float | None = None, *, seed: Seed = None, **options: Any

@@ -23,13 +23,30 @@ from torch import Tensor
 from driftbridge import checks
 from driftbridge.errors import InputError
 from driftbridge.numerics.integrate import Function, call
-from driftbridge.numerics.tensors import Time, as_time, by_time, per_row
+from driftbridge.numerics.tensors import Time, as_points, as_time, by_time, per_row
 
 
 class Reference:
-    """Any reference. `sigma` is 0 exactly if it has no noise."""
+    """Any reference. `sigma` is 0 exactly if it has no noise.
+
+    Attributes:
+        matrix: `(d, m)`, if the noise is σ_t · matrix · dB for a B with m coordinates.
+    """
 
     sigma: float
+    matrix: Tensor | None = None
+
+    def spread(self, u: Tensor, x: Tensor) -> Tensor:
+        """matrix · u, shaped like the states x."""
+        return u if self.matrix is None else (u @ self.matrix.to(u).T).view(x.shape)
+
+    def gather(self, slope: Tensor) -> Tensor:
+        """matrix′ · slope."""
+        return slope if self.matrix is None else slope.flatten(1) @ self.matrix.to(slope)
+
+    def unspread(self, push: Tensor) -> Tensor:
+        """The least u whose `spread` is nearest to `push`."""
+        return push if self.matrix is None else push.flatten(1) @ self.matrix.pinverse().to(push).T
 
     def noise(self, t: Time) -> Time:
         """σ_t, the factor of dB."""
@@ -57,7 +74,8 @@ class Diffusion(Reference):
 
     Args:
         drift: `(x, t)` to a tensor like x; t is a scalar tensor. None is no drift.
-        sigma: A number, or a positive function of time.
+        sigma: A number, or a positive function of time. For control problems, also a matrix
+            `(d, m)`; the noise and the control then have m coordinates.
     """
 
     def __init__(self, drift: Function | None = None, sigma: Any = 1.0) -> None:
@@ -65,7 +83,13 @@ class Diffusion(Reference):
             raise InputError(f"drift must be a function of (x, t), not {drift!r}.")
         self.function = drift
         self.schedule: Callable[[Tensor], Any] | None = sigma if callable(sigma) else None
-        self.sigma = 1.0 if callable(sigma) else checks.number(sigma, "sigma", least=0)
+        self.sigma, self._added = 1.0, dict[tuple[float, float], float]()
+        if isinstance(sigma, Tensor | np.ndarray | list | tuple) and np.ndim(sigma):
+            self.matrix = as_points(sigma, "sigma").detach().double()
+            if np.ndim(sigma) != 2 or not self.matrix.any():
+                raise InputError("A sigma with axes must be a matrix (d, m) that is not all 0.")
+        elif not callable(sigma):
+            self.sigma = checks.number(sigma, "sigma", least=0)
 
     def noise(self, t: Time) -> Time:
         if self.schedule is None:
@@ -79,7 +103,15 @@ class Diffusion(Reference):
     def drift(self, x: Tensor, t: Time) -> Tensor:
         if self.function is None:
             return torch.zeros_like(x)
-        return by_time(partial(call, self.function, name="drift"), x, as_time(t, x))
+        return by_time(
+            partial(
+                call,
+                self.function,
+                name=f"At t = {t:g}, the drift" if isinstance(t, float) else "The drift",
+            ),
+            x,
+            as_time(t, x),
+        )
 
     @property
     def drifts(self) -> bool:
@@ -90,7 +122,13 @@ class Diffusion(Reference):
             return super().added(s, t)
         from scipy.integrate import quad
 
-        return float(quad(lambda at: self.noise(at) ** 2, s, t, limit=200, full_output=1)[0])
+        if len(self._added) > 2**16:
+            self._added.clear()
+        if (s, t) not in self._added:
+            self._added[s, t] = quad(
+                lambda at: self.noise(at) ** 2, s, t, limit=200, full_output=1
+            )[0]
+        return self._added[s, t]
 
     def check_span(self, start: float, stop: float) -> None:
         if self.schedule is not None:
@@ -98,16 +136,20 @@ class Diffusion(Reference):
                 checks.number(self.noise(t), f"sigma at t = {t:g}", above=0)
 
     def __repr__(self) -> str:
-        sigma = f"{self.sigma:g}" if self.schedule is None else "…"
+        sigma = f"{self.sigma:g}" if self.schedule is None and self.matrix is None else "…"
         return f"Diffusion({'drift=…, ' * self.drifts}sigma={sigma})"
 
 
-def as_reference(value: Any, span: tuple[float, float], noisy: str | None = None) -> Reference:
+def as_reference(
+    value: Any, span: tuple[float, float], noisy: str | None = None, *, matrix: bool = False
+) -> Reference:
     """`value`, if it is a reference over the span. `noisy` names a solver that needs noise."""
     if not isinstance(value, Reference):
         raise InputError(f"reference must be like db.Brownian(sigma=0.5), not {value!r}.")
     if noisy and not value.sigma:
         raise InputError(f"{noisy} needs a reference with noise: use a sigma above 0.")
+    if value.matrix is not None and not matrix:
+        raise InputError(f"{noisy or 'This'} needs a sigma that is a number, not a matrix.")
     value.check_span(*span)
     return value
 

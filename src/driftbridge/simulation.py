@@ -22,7 +22,7 @@ from driftbridge import checks
 from driftbridge.errors import InputError
 from driftbridge.fields import Field, Interpolated
 from driftbridge.interpolants import Noising, Pinned, missing
-from driftbridge.numerics.integrate import Solution, choose_method, march, merge
+from driftbridge.numerics.integrate import Solution, brownian, choose_method, march, merge
 from driftbridge.numerics.steppers import METHODS
 from driftbridge.numerics.tensors import as_times
 from driftbridge.views import Mirrored
@@ -115,6 +115,7 @@ def simulate(
         grid = [times[-1] - margin] if pinned else []
     else:
         grid = field.grid(times[0], times[-1], steps, EVALUATIONS // len(METHODS[method].weights))
+        grid = grid if steps else [*grid, *field.knots]
         if options.noise or (clock.motion and method != "euler"):
             grid = _crowded(grid, times, 2 if options.noise else CROWDING)
     ahead = dict(pairwise(merge(times, grid))) if jumping else {}
@@ -139,11 +140,12 @@ def simulate(
         [clock.share(t) for t in grid],
         method,
         tol=options.tol,
-        noise=(lambda t: float(field.reference.noise(t))) if noisy else None,
+        kicks=brownian(field.reference.noise, method, generator, field.reference.matrix)
+        if noisy
+        else None,
         pin=pin if pinned else None,
         rewind=_rewinder(field, options.noise, clock, generator) if options.noise else None,
         even=clock.even,
-        generator=generator,
     )
     return clock.restore(solution, times)
 

@@ -71,7 +71,7 @@ class Noiseless(Field):
             )
         self.field, self.reference, self.times = field, Brownian(0), field.times
         self.event, self.focus, self.finest = field.event, field.focus, field.finest
-        self.cell = field.cell
+        self.cell, self.knots = field.cell, field.knots
 
     def has(self, name: str) -> bool:
         return name in (*LEANS, "score")

@@ -58,11 +58,18 @@ def kl(
         control = process.control(x, t)
         if isinstance(other, Process):
             noise = float(process.reference.noise(t))
-            if not math.isclose(noise, float(other.reference.noise(t)), rel_tol=1e-9):
+            matrices = [
+                each.matrix if each.matrix is None else each.matrix.tolist()
+                for each in (process.reference, other.reference)
+            ]
+            if (
+                not math.isclose(noise, float(other.reference.noise(t)))
+                or matrices[0] != matrices[1]
+            ):
                 raise InputError("The two processes differ in their noise, so the KL is infinite.")
-            control = (process.drift(x, t) - other.drift(x, t)) / noise
+            control = process.reference.unspread(process.drift(x, t) - other.drift(x, t)) / noise
         elif other is not None:
-            control = control - call(other, x, t, "The other control")
+            control = control - call(other, x, t, "The other control", axes=1).view_as(control)
         return _dot(control, control)[:, None] / 2
 
     if not (other is None or isinstance(other, Process) or callable(other)):

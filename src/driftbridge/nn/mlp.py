@@ -10,6 +10,7 @@ from driftbridge import checks
 from driftbridge.nn.network import Network, zeroed
 
 STEEP = 3.0
+BUMPS = 16
 
 
 class MLP(Network):
@@ -69,3 +70,22 @@ class MLP(Network):
             hidden = hidden + outer(silu(inner(silu(hidden))))
         result = skip * flat.repeat(1, self.copies) + self.last(silu(hidden)) * (1 + late)
         return result.view(len(x), -1, *x.shape[2:])
+
+
+class Steering(MLP):
+    """An MLP, plus a curve in each coordinate alone: bumps whose heights follow the time.
+
+    Costs and drifts are often sums over coordinates. A dense layer must find each of those
+    directions before it can bend along it, and a noisy gradient makes that slow.
+    """
+
+    def __init__(self, features: int, width: int = 128) -> None:
+        super().__init__(features, 1, width)
+        self.heights = zeroed(nn.Linear(self.code_size, features * BUMPS, bias=False))
+
+    def body(self, x: Tensor, code: Tensor) -> Tensor:
+        places = torch.arange(BUMPS).to(x) - (BUMPS - 1) / 2
+        bumps = (x[:, :, None] * (BUMPS / 6) - places).square().clamp(max=40).mul(-1).exp2()
+        return super().body(x, code) + (bumps * self.heights(code).view(len(code), -1, BUMPS)).sum(
+            2
+        )

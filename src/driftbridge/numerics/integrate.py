@@ -15,12 +15,14 @@ from torch import Generator, Tensor
 from driftbridge import checks
 from driftbridge.errors import InputError, NumericalError
 from driftbridge.numerics.random import Seed, as_generator, normal_like
-from driftbridge.numerics.steppers import METHODS, Multistep, System, Walk
+from driftbridge.numerics.steppers import METHODS, Midpoint, Multistep, System, Walk
 from driftbridge.numerics.tensors import Time, as_points, as_times
 
 MOST_STEPS = 1_000_000
 
 Function = Callable[[Tensor, Tensor], Tensor]
+Kicks = Callable[[Tensor, float, float], Tensor]
+"""From the state, and the start and stop of a step, to the noise's whole move in that step."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ def integrate(
         x: The start, `(batch, *event)`.
         times: Where to record the state. Falling times run backward.
         noise: A number or a function of time.
-        method: "euler", "heun", "rk4", "multistep" or "adaptive". The default is "adaptive", or
-            "heun" if there is noise or `steps` is given.
+        method: "euler", "heun", "rk4", "multistep", "midpoint" (implicit and symplectic) or
+            "adaptive". The default is "adaptive", or "heun" if there is noise or `steps`.
         steps: Equal steps over the whole span (100 by default); `times` split the ones they
             fall in.
         tol: For "adaptive": the error allowed in a step for the worst row, relative to the
@@ -95,10 +97,25 @@ def integrate(
         grid,
         method,
         tol=tol,
-        noise=schedule,
+        kicks=None
+        if schedule is None
+        else brownian(schedule, method, as_generator(seed, x.device, times[0])),
         pin=None if pin is None else lambda x, t: call(pin, x, t, "pin"),
-        generator=None if schedule is None else as_generator(seed, x.device, times[0]),
     )
+
+
+def brownian(
+    noise: Callable[[float], Time], method: str, generator: Generator, matrix: Tensor | None = None
+) -> Kicks:
+    """The moves of noise(t) · matrix · dB."""
+
+    def kicks(x: Tensor, start: float, stop: float) -> Tensor:
+        level = float(noise(start if method == "euler" else (start + stop) / 2))
+        like = x if matrix is None else x.new_empty(len(x), matrix.shape[1])
+        white = normal_like(like, generator).mul_(level * math.sqrt(abs(stop - start)))
+        return white if matrix is None else (white @ matrix.to(x).T).view(x.shape)
+
+    return kicks
 
 
 def choose_method(method: str | None, steps: int | None, *, noisy: bool) -> str:
@@ -110,8 +127,8 @@ def choose_method(method: str | None, steps: int | None, *, noisy: bool) -> str:
         return "heun" if fixed else "adaptive"
     if checks.choice(method, "method", METHODS) == "adaptive" and fixed:
         raise InputError("method='adaptive' takes neither noise nor steps; use 'heun' or 'euler'.")
-    if method == "multistep" and noisy:
-        raise InputError("method='multistep' takes no noise; use 'heun' or 'euler'.")
+    if method in ("multistep", "midpoint") and noisy:
+        raise InputError(f"method={method!r} takes no noise; use 'heun' or 'euler'.")
     return method
 
 
@@ -119,7 +136,15 @@ def call(function: Function, x: Tensor, t: Time, name: str, axes: int | None = N
     """Call a user's function, and refuse a result whose first `axes` (all) are unlike x's."""
     # The state's type suits networks, but a clock like Unix time needs more digits than float32.
     dtype = torch.float64 if isinstance(t, float) and abs(t) > 4096 else x.dtype
-    value = function(x, torch.as_tensor(t, dtype=dtype, device=x.device))
+    time = torch.as_tensor(t, dtype=dtype, device=x.device)
+    try:
+        value = function(x, time)
+    except RuntimeError as error:
+        # Solvers choose their own precision, which the function's matrices need not share.
+        if not ("dtype" in str(error) or "scalar type" in str(error)):
+            raise
+        other = torch.float32 if x.dtype == torch.float64 else torch.float64
+        value = function(x.to(other), time.to(other))
     if not isinstance(value, Tensor) or value.shape[:axes] != x.shape[:axes]:
         got = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
         raise InputError(
@@ -136,11 +161,10 @@ def march(
     method: str,
     *,
     tol: float,
-    noise: Callable[[float], float] | None = None,
+    kicks: Kicks | None = None,
     pin: Callable[[Tensor, float], Tensor] | None = None,
     rewind: Callable[[Tensor, float, float], tuple[Tensor, float]] | None = None,
     even: Callable[[float], float] = float,
-    generator: Generator | None = None,
 ) -> Solution:
     """The loop behind `integrate`: step through `grid` and `times`, and record at `times`.
 
@@ -148,7 +172,8 @@ def march(
     for `Multistep`.
     """
     stops = merge(times, grid)
-    walk = Walk(system, x, times[0], METHODS[method], checks.number(tol, "tol", above=0))
+    kind = Midpoint if method == "midpoint" else Walk
+    walk = kind(system, x, times[0], METHODS[method], checks.number(tol, "tol", above=0))
     if method == "multistep":
         walk = Multistep(system, x, times[0], even)
     wanted, states, integrals = set(times), [x], []
@@ -161,10 +186,7 @@ def march(
         elif method == "adaptive":
             walk.adapt(stop)
         else:
-            kick = None
-            if noise is not None and generator is not None:
-                level = noise(walk.t if method == "euler" else (walk.t + stop) / 2)
-                kick = normal_like(x, generator).mul_(level * math.sqrt(abs(stop - walk.t)))
+            kick = None if kicks is None else kicks(walk.x, walk.t, stop)
             walk.accept(stop, *walk.attempt(stop, kick))
         sums[index] = walk.x.detach().sum()
         if stop in wanted:

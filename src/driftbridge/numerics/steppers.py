@@ -37,6 +37,7 @@ METHODS = {
     "heun": Tableau(((1,),), (1 / 2, 1 / 2)),
     "rk4": Tableau(((1 / 2,), (0, 1 / 2), (0, 0, 1)), (1 / 6, 1 / 3, 1 / 3, 1 / 6)),
     "multistep": Tableau((), (1,)),  # its first step; see `Multistep`
+    "midpoint": Tableau((), (1,)),  # see `Midpoint`
     # Dormand and Prince (1980), 5(4). Its last stage is the first of the next step.
     "adaptive": Tableau(
         (
@@ -154,6 +155,26 @@ class Walk:
             size = size if self.integral is None else size + self.integral.abs().max()
             worst = torch.maximum(worst, combine(weights, rates).abs().max() / size)
         return float(worst) if worst.isfinite() and x.sum().isfinite() else math.inf
+
+
+class Midpoint(Walk):
+    """The implicit midpoint rule, by fixed-point iteration. It is symplectic and second order."""
+
+    def attempt(
+        self, stop: float, kick: Tensor | None = None
+    ) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
+        move, middle = torch.zeros_like(self.x), (self.t + stop) / 2
+        rounding = 8 * torch.finfo(move.dtype).eps
+        for _ in range(100):
+            slopes = self.evaluate(self.x + move / 2, middle)
+            before, move = move, (stop - self.t) * slopes[0]
+            if (move - before).abs().max() <= rounding * (self.x.abs().max() + move.abs().max()):
+                return move, [slopes]
+        if (move - before).abs().max() <= 1e-5 * move.abs().max():  # the drift's own rounding
+            return move, [slopes]
+        raise NumericalError(
+            f"The implicit step at t = {self.t:g} did not settle. Take more steps."
+        )
 
 
 class Multistep(Walk):

@@ -183,7 +183,7 @@ class GridField(Steered):
         if steps:
             return super().grid(start, stop, steps, whole)
         ends = self.times[:: 1 if start < stop else -1]
-        return [*super().grid(ends[0], ends[-1], None, 2 * whole), *self.knots]
+        return super().grid(ends[0], ends[-1], None, 2 * whole)
 
     def log_density(self, x: Tensor, t: float) -> Tensor | None:
         if self.behind is None:

@@ -13,7 +13,7 @@ from driftbridge.costs import Cost
 from driftbridge.densities import Density, Outline, lay_grid
 from driftbridge.errors import InputError, NumericalError
 from driftbridge.interpolants import Pinned
-from driftbridge.numerics.grids import Grid, filled, log_of
+from driftbridge.numerics.grids import Grid, log_of
 from driftbridge.numerics.progress import progress
 from driftbridge.numerics.separable import GridKernel, solve_gaussian
 from driftbridge.numerics.sinkhorn import Iterate
@@ -22,12 +22,18 @@ from driftbridge.numerics.tensors import as_span
 from driftbridge.potentials.grid import RESOLVED, GridField, Spread
 from driftbridge.process import Process
 from driftbridge.references import Linear, Reference, as_reference
-from driftbridge.solvers.schemes import Scheme, TooCoarse, at_edges, recorded, widenings
+from driftbridge.solvers.schemes import (
+    Scheme,
+    TooCoarse,
+    at_edges,
+    check_lattice,
+    recorded,
+    widenings,
+)
 
 MOST_PASSES = 3000
 MOST_DROPPED = 1e-3
 """The share of a marginal that may lie where no path can be, such as a tail inside an obstacle."""
-MOST_LATTICE_ERROR = 0.1
 
 
 def grid(
@@ -146,7 +152,7 @@ def _stepped(
             *kernel.potentials(best), best.error, kernel.passes + (before.passes if before else 0)
         )
         if goal < 1e-3 or best.error > kernel.tol:  # a coarse grid is the likelier cause
-            _check_lattice(scheme, splitting, plan.first, plan.last)
+            check_lattice(scheme, splitting, plan.first, plan.last)
         _require(kernel, best)
         return plan, change
 
@@ -188,23 +194,6 @@ def _connected(scheme: Scheme, masses: Sequence[Tensor]) -> tuple[Tensor, Tensor
         for mass, share in zip(kept, shares, strict=True)
     )
     return source, target, max(1 - float(common.sum()), 0.0)
-
-
-def _check_lattice(scheme: Scheme, splitting: Splitting, first: Tensor, last: Tensor) -> None:
-    """Refuse a potential so steep that moves between neighbouring cells misjudge its pull.
-
-    Such moves give a drift of sinh(g) where a Gaussian gives g, for a slope g in logs per cell.
-    """
-    middle = len(splitting.spans) // 2
-    ahead, behind = (
-        splitting.sweep(logs, logs is last, [middle])[1][middle] for logs in (last, first)
-    )
-    cells, law = scheme.grid, (ahead + behind).flatten().softmax(0)
-    variance = splitting.added(*splitting.spans[0]) / cells.coarsest**2
-    share = 1.0 if variance <= 1.25 else 0.25 / variance * scheme.reference.drifts
-    squares = sum(slope.square() for slope in torch.gradient(filled(ahead)))
-    if (error := share * float(law @ torch.as_tensor(squares).flatten()) / 6) > MOST_LATTICE_ERROR:
-        raise TooCoarse(cells, scheme.reference, 1.2 * math.sqrt(error / MOST_LATTICE_ERROR))
 
 
 def _require(kernel: GridKernel, best: Iterate) -> None:

@@ -13,7 +13,7 @@ from driftbridge import checks
 from driftbridge.costs import Cost
 from driftbridge.densities import Density, Outline, lay_grid
 from driftbridge.errors import InputError, warn
-from driftbridge.numerics.grids import Grid, log_of
+from driftbridge.numerics.grids import Grid, filled, log_of
 from driftbridge.numerics.splitting import Splitting
 from driftbridge.numerics.tensors import as_times
 from driftbridge.potentials.grid import Stepped
@@ -25,6 +25,7 @@ MOST_WORK = 2**26
 MOST_RECORDED = 2**26
 """Numbers that are kept of one sweep."""
 TIME_TOL, TIME_WARNING = 5e-3, 5e-2
+MOST_LATTICE_ERROR = 0.1
 EDGE = 1e-5
 """The share of the mass that may be at a side of the box."""
 
@@ -90,13 +91,15 @@ class Scheme:
         steps: int | None,
         solve: Callable[[Splitting, Result | None], tuple[Result, float]],
         tol: float = TIME_TOL,
+        least: int = LEAST_STEPS,
     ) -> tuple[Splitting, Result, float | None]:
         """Double the steps until the result settles; also the estimated error that is left.
 
         `solve` takes the result before, and returns its own and how far the two differ.
         """
         result, error, walled = None, None, bool(self.blocked().any())
-        for index, count in enumerate(self.refinements(steps)):
+        counts = self.refinements(steps)
+        for index, count in enumerate([n for n in counts[:-2] if 2 * n >= least] + counts[-2:]):
             found, change = solve(finer := self.splitting(count), result)
             if self.cost is None and error is not None and change / 3 > 0.8 * error:
                 break  # what is left is the error of the cells, which more steps only add to
@@ -168,6 +171,23 @@ def at_edges(tables: Sequence[Tensor]) -> list[float]:
         for axis in range(tables[0].ndim)
         for side in (slice(2), slice(-2, None))
     ]
+
+
+def check_lattice(scheme: Scheme, splitting: Splitting, first: Tensor, last: Tensor) -> None:
+    """Refuse a potential so steep that moves between neighbouring cells misjudge its pull.
+
+    Such moves give a drift of sinh(g) where a Gaussian gives g, for a slope g in logs per cell.
+    """
+    middle = len(splitting.spans) // 2
+    ahead, behind = (
+        splitting.sweep(logs, logs is last, [middle])[1][middle] for logs in (last, first)
+    )
+    cells, law = scheme.grid, (ahead + behind).flatten().softmax(0)
+    variance = splitting.added(*splitting.spans[0]) / cells.coarsest**2
+    share = 1.0 if variance <= 1.25 else 0.25 / variance * scheme.reference.drifts
+    squares = sum(slope.square() for slope in torch.gradient(filled(ahead)))
+    if (error := share * float(law @ torch.as_tensor(squares).flatten()) / 6) > MOST_LATTICE_ERROR:
+        raise TooCoarse(cells, scheme.reference, 1.2 * math.sqrt(error / MOST_LATTICE_ERROR))
 
 
 def recorded(splitting: Splitting, logs: Tensor, backward: bool) -> Stepped:

@@ -1,0 +1,238 @@
+"""European options, as Feynman and Kac's expectation for the log of the price.
+
+With x = log S, the reference has the drift r − q − σ²/2, the running cost is the rate r and the
+terminal cost is −log(payoff). Then φ is the option's price, and ∂φ/∂x = S · delta. No closed form
+is used. A payoff of both signs is priced as the difference of its two parts.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from driftbridge import checks, solvers
+from driftbridge.costs import Cost
+from driftbridge.errors import InputError
+from driftbridge.estimates import feynman_kac
+from driftbridge.marginals import Normal
+from driftbridge.numerics.random import Seed, as_generator
+from driftbridge.numerics.tensors import as_real
+from driftbridge.references import Diffusion, Reference
+from driftbridge.rollouts import Problem
+
+Payoff = Callable[[Tensor], Tensor]
+
+
+class Option:
+    """An option on one asset, solved on a grid for every spot and time at once.
+
+    Args:
+        payoff: From the prices at maturity `(batch,)` to `(batch,)`.
+        spot: Today's price, or (low, high) for a range of them.
+        maturity: In the unit of time of the rates; today is 0.
+        volatility, rate, dividend: Numbers, or functions of time.
+
+    Attributes:
+        reference, cost: The control problem for the payoff's positive part, in x = log S.
+        control: Its solution. With it, `feynman_kac` prices a far strike with little variance.
+
+    >>> call = Option(lambda s: (s - 105).clamp(min=0), 100, 1, volatility=0.2, rate=0.05)
+    >>> round(float(call.price(100)), 3), round(float(call.delta(100)), 3)
+    (8.021, 0.542)
+    """
+
+    def __init__(
+        self,
+        payoff: Payoff,
+        spot: Any,
+        maturity: float,
+        *,
+        volatility: Any,
+        rate: Any = 0.0,
+        dividend: Any = 0.0,
+    ) -> None:
+        self.times = (0.0, checks.number(maturity, "maturity", above=0))
+        logs, (r, q, sigma) = _logs(spot).flatten(), map(_schedule, (rate, dividend, volatility))
+        self.reference = Diffusion(
+            lambda x, t: 0 * x + (r(t) - q(t) - sigma(t) ** 2 / 2), volatility
+        )
+        self.reference.check_span(*self.times)
+        noise = self.reference.added(*self.times) ** 0.5
+        box = [(float(logs.min()) - noise, float(logs.max()) + noise)]
+        probes = torch.linspace(box[0][0] - 30 * noise, box[0][1] + 30 * noise, 2**16).double()[
+            :, None
+        ]
+        costs = _parts(lambda x: payoff(x[:, 0].exp()), r, probes)
+        start = logs.mean()[None]
+        self._parts = {
+            sign: solvers.control(self.reference, cost, start, self.times, method="grid", box=box)
+            for sign, cost in costs.items()
+        }
+        self.cost, self.control = costs.get(1), self._parts.get(1)
+
+    def price(self, spot: Any, t: float = 0.0) -> Tensor:
+        """At each spot, at time t."""
+        x = _logs(spot)
+        return sum(
+            sign * (-part.value(x.view(-1), t)).exp() for sign, part in self._parts.items()
+        ).view(x.shape)  # type: ignore[union-attr]
+
+    def delta(self, spot: Any, t: float = 0.0) -> Tensor:
+        """∂ price / ∂ spot."""
+        x, total = _logs(spot), torch.zeros(())
+        for sign, part in self._parts.items():
+            value, slope = part.field.ahead(part.field.check(x.view(-1, 1)), part.moment(t))  # type: ignore[operator]
+            total = total + sign * value.exp() * slope[:, 0]
+        return total.view(x.shape) / x.exp()
+
+
+class Basket(NamedTuple):
+    """A price and the delta of each asset, with their sampling errors."""
+
+    price: float
+    stderr: float
+    delta: Tensor
+    delta_stderr: Tensor
+
+
+def basket(
+    payoff: Payoff,
+    spots: Any,
+    maturity: float,
+    *,
+    volatility: Any,
+    correlation: Any = 0.0,
+    rate: Any = 0.0,
+    dividend: Any = 0.0,
+    n: int = 100_000,
+    seed: Seed = None,
+) -> Basket:
+    """An option on several assets, by Monte Carlo under a constant control that favours a payout.
+
+    Args:
+        payoff: From the prices at maturity `(batch, assets)` to `(batch,)`.
+        volatility, dividend: A number, or one for each asset.
+        correlation: A number for all pairs, or a matrix.
+        rate: A number, or a function of time.
+    """
+    x, times = _logs(spots).flatten(), (0.0, checks.number(maturity, "maturity", above=0))
+    try:
+        sigma, q = (
+            0 * x + as_real(each, "volatility and dividend") for each in (volatility, dividend)
+        )
+    except RuntimeError:
+        raise InputError(f"volatility and dividend must be numbers, or {len(x)} of them.") from None
+    matrix, r, generator = (
+        as_real(correlation, "correlation").double(),
+        _schedule(rate),
+        as_generator(seed),
+    )
+    if matrix.ndim == 0:
+        matrix = matrix.expand(len(x), len(x)).clone().fill_diagonal_(1)
+    if (
+        matrix.shape != (len(x), len(x))
+        or (matrix.diagonal() - 1).abs().max() > 1e-6
+        or sigma.min() <= 0
+    ):
+        raise InputError(
+            f"correlation must be {len(x)} × {len(x)} with 1s on its diagonal, and volatility positive."
+        )
+    law = Normal(x, sigma[:, None] * matrix * sigma)
+    reference = Diffusion(
+        lambda z, t: 0 * z + (r(t) - q - sigma**2 / 2), torch.linalg.cholesky(law.cov)
+    )
+    probes = (
+        x
+        + (law.sample(2**15, generator) - x)
+        * times[1] ** 0.5
+        * torch.arange(2**15).remainder(6).add(1)[:, None]
+    )
+    found = []
+    for sign, cost in _parts(lambda z: payoff(z.exp()), r, probes).items():
+        push = _constant_control(reference, cost, x, times, generator)
+        # The steps are exact, unless the rate changes.
+        estimate = feynman_kac(
+            reference,
+            cost,
+            x,
+            times,
+            control=lambda z, t, push=push: push.expand_as(z),
+            n=n,
+            steps=None if callable(rate) else 2,
+            seed=generator,
+        )
+        price, slope = sign * estimate.desirability, estimate.gradient
+        doubt = estimate.gradient_stderr.square() + (slope * estimate.log_stderr).square()
+        found.append((price, (price * estimate.log_stderr) ** 2, price * slope, price**2 * doubt))
+    price, variance, slope, doubt = (sum(part) for part in zip(*found, strict=True))
+    return Basket(price, variance**0.5, slope / x.exp(), doubt**0.5 / x.exp())
+
+
+def _constant_control(
+    reference: Reference,
+    cost: Cost,
+    x: Tensor,
+    times: tuple[float, float],
+    generator: torch.Generator,
+) -> Tensor:
+    """The mean noise of the paths that pay, by the cross-entropy method, from wide noise first."""
+    problem, push = Problem.of(reference, cost, x, times), torch.zeros_like(x)
+    knots, starts = problem.knots(2), x.expand(2**13, -1)
+    roots = x.new_tensor(knots).diff().sqrt()[:, None, None]
+    for _ in range(6):
+        for heat in (1, 2, 4, 6):
+            paths = problem.roll(
+                starts,
+                knots,
+                lambda z, t, push=push: push.expand_as(z),
+                generator,
+                keep=True,
+                heat=heat,
+            )  # type: ignore[misc]
+            if paths.cost.isfinite().sum() >= 50:
+                break
+        logs = (
+            paths.log_weights if heat == 1 else torch.where(paths.cost.isfinite(), 0, -paths.cost)
+        )
+        push = (
+            push
+            + logs.softmax(0).nan_to_num(0) @ (torch.stack(paths.noises) * roots).sum(0) / times[1]
+        )
+    return push
+
+
+def _parts(payoff: Payoff, rate: Callable[[Tensor], Any], probes: Tensor) -> dict[int, Cost]:
+    """The cost for each sign that the payoff takes among the probes."""
+
+    def checked(x: Tensor) -> Tensor:
+        values = as_real(payoff(x), "What the payoff returns").to(x)
+        if values.shape != (len(x),) or not values.isfinite().all():
+            raise InputError(
+                f"payoff must return one finite number for each row, shape ({len(x)},)."
+            )
+        return values
+
+    signs = [sign for sign in (1, -1) if (sign * checked(probes) > 0).any()]
+    if not signs:
+        raise InputError("The payoff is 0 at every price that the assets could reach.")
+    return {
+        sign: Cost(
+            lambda x, t: 0 * x[:, 0] + rate(t),
+            lambda x, sign=sign: -(sign * checked(x)).clamp(min=0).log(),
+        )  # type: ignore[misc]
+        for sign in signs
+    }
+
+
+def _schedule(value: Any) -> Callable[[Tensor], Any]:
+    level = math.nan if callable(value) else checks.number(value, "A rate or a volatility")
+    return value if callable(value) else lambda t: level
+
+
+def _logs(spot: Any) -> Tensor:
+    spot = as_real(spot, "spot").double()
+    if not ((spot > 0) & spot.isfinite()).all():
+        raise InputError("A spot price must be positive and finite.")
+    return spot.log().contiguous()

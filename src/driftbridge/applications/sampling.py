@@ -1,0 +1,122 @@
+"""Sampling from a density ρ that is known up to a constant Z, as a control problem.
+
+Brownian motion from a point ends in a Gaussian g. With the terminal cost log(g/ρ), the optimal
+paths end in ρ/Z, and φ = Z (Föllmer's process; Zhang and Chen 2022).
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from driftbridge import checks, solvers
+from driftbridge.costs import Cost
+from driftbridge.errors import InputError
+from driftbridge.estimates import MOST_PATHS, Weights, batches
+from driftbridge.marginals import Normal, Points
+from driftbridge.numerics.random import Seed, as_generator
+from driftbridge.numerics.tensors import as_real
+from driftbridge.references import Brownian, Diffusion
+from driftbridge.rollouts import Problem
+
+TIME_STEPS = 96
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Samples `x`, whose `weights` total 1 and make them exact in the limit of many.
+
+    Attributes:
+        log_z, log_z_stderr: The log of ∫ρ, and its error. That is infinite if the weights collapsed.
+        ess: The effective sample size. It cannot see a mode that no sample reached.
+    """
+
+    x: Tensor
+    weights: Tensor
+    log_z: float
+    log_z_stderr: float
+    ess: float
+
+    def resample(self, n: int, seed: Seed = None) -> Tensor:
+        """n rows without weights; some may repeat."""
+        return Points(self.x, self.weights).sample(n, seed)
+
+
+class Sampler:
+    """Learns to draw from exp(log_density), which need not be normalised or differentiable.
+
+    Args:
+        log_density: From `(batch, size)` to `(batch,)`. −∞ is allowed.
+        centre, scale: A Gaussian that covers every mode, as numbers or vectors. By default one is
+            searched for, starting from a deviation of 10 about the origin.
+        options: For `solvers.control`.
+
+    Attributes:
+        process: From `centre` at time 0 to the density at time 1.
+    """
+
+    def __init__(
+        self,
+        log_density: Callable[[Tensor], Tensor],
+        size: int,
+        *,
+        centre: Any = None,
+        scale: Any = None,
+        seed: Seed = None,
+        **options: Any,
+    ) -> None:
+        generator, zero = as_generator(seed), torch.zeros(checks.count(size, "size", most=2**16))
+        energy = Cost(terminal=lambda x: -log_density(x))
+        try:
+            mean = zero + as_real(0.0 if centre is None else centre, "centre").float()
+            spread = zero + as_real(10.0 if scale is None else scale, "scale").float()
+        except RuntimeError:
+            raise InputError(f"centre and scale must be numbers, or vectors of {size}.") from None
+        if scale is None:
+            mean, spread = _cover(energy, mean, spread, generator)
+        if size <= 3 and spread.max() < 4 * spread.min():  # a grid takes only round noise
+            spread = spread.max().expand(size)
+        cover, even = Normal(mean, spread.square()), bool((spread == spread[0]).all())
+        reference = Brownian(float(spread[0])) if even else Diffusion(sigma=spread.diag())
+        cost = Cost(terminal=lambda x: energy.final(x, 1) + cover.log_prob(x))
+        self._problem = Problem.of(reference, cost, mean, (0, 1))
+        options = {"time_steps": TIME_STEPS} | options
+        self.process = solvers.control(reference, cost, mean, seed=generator, **options)
+
+    def sample(self, n: int, *, steps: int = 4 * TIME_STEPS, seed: Seed = None) -> Draws:
+        """n weighted draws. Steps add no bias; more of them even out the weights."""
+        n, steps = checks.count(n, "n", least=2, most=MOST_PATHS), checks.count(steps, "steps")
+        paths = batches(self._problem, self.process.field.control, n, steps, as_generator(seed))
+        x, logs = (
+            torch.cat(part)
+            for part in zip(*((p.states[-1], p.log_weights) for p in paths), strict=True)
+        )
+        weights = Weights(logs)
+        weights.check("Train for more steps, or give a centre and a scale that cover the density.")
+        return Draws(x, weights.relative / n, weights.log_mean, weights.stderr, weights.ess)
+
+
+@torch.no_grad()
+def _cover(
+    energy: Cost, mean: Tensor, spread: Tensor, generator: Generator
+) -> tuple[Tensor, Tensor]:
+    """The density's rough mean and deviations, by moving a Gaussian toward it in tempered steps."""
+    n = max(4096, 128 * len(mean))
+    for step in range(60):
+        guess = Normal(mean, spread.square())
+        x = guess.sample(n, generator)
+        logs = -energy.final(x, 1).double() - guess.log_prob(x)
+        if not logs.isfinite().any():
+            raise InputError(
+                "log_density is −inf wherever it was tried. Give a centre and a scale."
+            )
+        weights = Weights.tempered(logs[None], 0.3)[0].float() / n
+        # Half steps, so that a narrow mode has time to be found before the others are given up.
+        found = weights @ x
+        variance = weights @ (x - found).square() + (found - mean).square() / 2
+        pace = 0.5 if step < 45 else 0.2
+        mean, spread = mean.lerp(found, pace), spread.square().lerp(variance, pace).sqrt()
+    return mean, spread * math.sqrt(1.2)

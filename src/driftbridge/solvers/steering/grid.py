@@ -1,0 +1,127 @@
+"""Control in up to three dimensions: one backward sweep of the linear equation for φ = exp(−V)."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from driftbridge.errors import InputError
+from driftbridge.numerics.grids import NOTHING, Grid, as_box, check_dimension, log_of
+from driftbridge.numerics.splitting import Splitting
+from driftbridge.potentials.grid import GridField
+from driftbridge.references import as_reference
+from driftbridge.rollouts import Problem
+from driftbridge.solvers.schemes import EDGE, Scheme, TooCoarse, at_edges, check_lattice, recorded
+
+CELLS = {1: 2048, 2: 192, 3: 56}
+SAMPLES = {1: 32, 2: 4, 3: 2}
+"""Along each axis of a cell, to average a terminal cost that jumps inside it."""
+LEAST_STEPS = 64
+TOLS = {1: 1e-5, 2: 2e-4, 3: 1e-3}
+"""Of the value, from the time steps."""
+
+
+@torch.no_grad()
+def on_grid(
+    problem: Problem, box: Any, shape: Any, steps: int | None
+) -> tuple[GridField, dict[str, Any]]:
+    """The field, on a grid that holds the optimal paths from the start and from all of `box`."""
+    check_dimension(problem.size)
+    as_reference(problem.reference, problem.times, "The grid")
+    free, noise = problem.pilot[1].flatten(0, 1).double().cpu(), problem.noise
+    starts = problem.source.sample(4096, 0).double().cpu()
+    if box is not None:
+        if len(as_box(box)) != problem.size:
+            raise InputError(f"box has {len(as_box(box))} axes, but a state has {problem.size}.")
+        starts = torch.cat(
+            [
+                starts,
+                Grid(box, round(4096 ** (1 / problem.size))).points(),
+                torch.tensor(as_box(box)).T,
+            ]
+        )
+    low, high = torch.cat([free, starts]).aminmax(dim=0)
+    room = torch.minimum(3 * noise + 0 * low, (high - low) / 2)
+    sides, finer = torch.stack([low - room, high + room], 1), 1
+    for _ in range(8):
+        lengths = sides.diff()[:, 0]
+        counts = torch.maximum(
+            CELLS[problem.size] * (lengths / lengths.max()).sqrt(), 6 * lengths / noise
+        )
+        cells = Grid(sides, shape or (finer * counts).ceil().clamp(max=1e15).long().tolist())
+        try:
+            found, edges = _solve(problem, cells, starts, steps)
+        except TooCoarse as coarse:
+            if shape is not None:
+                raise
+            finer *= min(math.ceil(coarse.factor), 3)
+            continue
+        if found is not None:
+            return found
+        crowded = torch.tensor(edges).view(-1, 2) > EDGE / 10
+        sides = sides + crowded * torch.tensor([-0.5, 0.5]) * lengths[:, None]
+    raise InputError(
+        f"No box up to {cells.box} holds the optimal paths. Either the cost is infinite on every "
+        "path that the grid can weigh, or it rewards running away without limit."
+    )
+
+
+def _solve(
+    problem: Problem, cells: Grid, starts: Tensor, steps: int | None
+) -> tuple[tuple[GridField, dict[str, Any]] | None, list[float]]:
+    """The field and its report, or else None and the mass that reaches each side of the box."""
+    cost, last = problem.cost, _terminal(problem, cells)
+    scheme = Scheme(cells, problem.reference, cost if cost.running else None, problem.times)
+    near, shares = cells.stencil(starts, 2)
+    mass = near.flatten().bincount(shares.flatten() / len(starts), cells.size).view(cells.shape)
+    edges = [1.0] * (2 * problem.size)
+    if last.max() < NOTHING / 2:
+        return None, edges
+
+    def solve(splitting: Splitting, before: Tensor | None) -> tuple[Tensor, float]:
+        watched = range(0, len(splitting.knots), max(1, len(splitting.knots) // 8))
+        first, ahead = splitting.sweep(last, True, [*watched, len(splitting.spans)])
+        if (reached := mass * (first > NOTHING / 2)).sum() == 0:
+            edges[:] = [1.0] * len(edges)
+            return first, 0.0
+        behind = splitting.sweep(
+            torch.where(reached > 0, log_of(reached) - first, NOTHING), False, list(ahead)
+        )[1]
+        edges[:] = at_edges([(ahead[k] + behind[k]).exp() for k in ahead])
+        change = (
+            0.0 if before is None else float((reached * (first - before).abs().clamp(max=10)).sum())
+        )
+        return first, change if max(edges) <= EDGE else 0.0
+
+    splitting, first, error = scheme.refine(steps, solve, TOLS[problem.size], LEAST_STEPS)
+    if max(edges) > EDGE:
+        return None, edges
+    check_lattice(
+        scheme, splitting, torch.where(first > NOTHING / 2, log_of(mass) - first, NOTHING), last
+    )
+    ahead = recorded(splitting, last, True)
+    field = GridField(problem.reference, problem.times, ahead, None, scheme.cost, splitting.knots)
+    report = {
+        "shape": cells.shape,
+        "box": cells.box,
+        "steps": len(splitting.spans),
+        "time_error": error,
+    }
+    return (field, report), edges
+
+
+def _terminal(problem: Problem, cells: Grid) -> Tensor:
+    """log φ at the last time: the log of the mean of exp(−terminal) over each cell."""
+    count, points = SAMPLES[problem.size], cells.points()
+    offsets = torch.cartesian_prod(
+        *[(torch.arange(count).double() + 0.5) / count - 0.5] * problem.size
+    )
+    final, total = (
+        partial(problem.cost.final, t=problem.times[1]),
+        torch.full((cells.size,), -math.inf).double(),
+    )
+    for offset in offsets.view(-1, problem.size):
+        total = torch.logaddexp(total, -final(points + offset * cells.spacing))
+    return (total - math.log(len(offsets))).clamp(min=NOTHING).view(cells.shape)

@@ -1,0 +1,98 @@
+"""Control and value straight from weighted paths, with no training and no gradients (Kappen 2005).
+
+    V(x, t) = −log E w,    u(x, t) = E[w ΔB] / (Δt E w),    w = exp(−cost) × Girsanov's ratio,
+
+where ΔB is the reference's noise in the first step from (x, t).
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from driftbridge.errors import warn
+from driftbridge.fields import Controlled
+from driftbridge.numerics.random import as_generator
+from driftbridge.rollouts import Control, Problem
+
+PASSES = 3
+MOST_VALUES = 2**23
+
+
+def estimated_value(
+    problem: Problem, control: Control, x: Tensor, t: float, paths: int, steps: int, seed: int
+) -> Tensor:
+    """V at each row, from that many paths under `control`."""
+    if t == problem.times[1]:
+        return problem.cost.final(x, t)
+    knots, generator = _knots(problem, steps, t), as_generator(seed, x.device, t)
+    logs = torch.cat(
+        [
+            problem.roll(rows, knots, control, generator).log_weights
+            for rows in _repeated(x, paths, knots)
+        ]
+    ).view(len(x), paths)
+    if poor := int((logs.softmax(1).square().sum(1).nan_to_num(1) > 0.1).sum()):
+        warn(
+            f"At {poor:,} of {len(x):,} rows the value rests on fewer than ten effective paths, and "
+            "may be far too high. They lie where the control is poor; solve from a start near them."
+        )
+    return math.log(paths) - logs.logsumexp(1)
+
+
+class PathIntegral(Controlled):
+    """Each call runs its own paths. They are repeated about their weighted mean noise, as in MPPI."""
+
+    def __init__(self, problem: Problem, paths: int, steps: int, seed: int) -> None:
+        super().__init__(problem.reference, problem.times, [problem.size])
+        self.problem, self.paths, self.steps, self.seed = problem, paths, steps, seed
+
+    def steer(self, x: Tensor, t: float) -> Tensor:
+        # At the end no step is left to weigh.
+        t = min(t, self.times[1] - (self.times[1] - self.times[0]) / self.steps**2)
+        knots = _knots(self.problem, self.steps, t)
+        return torch.cat(
+            [self._plan(rows, knots)[0][0] for rows in _repeated(x, self.paths, knots)]
+        )
+
+    def value(self, x: Tensor, t: float) -> Tensor:
+        if t == self.times[1]:
+            return self.problem.cost.final(x, t)
+        knots = _knots(self.problem, self.steps, t)
+        return torch.cat([self._plan(rows, knots)[1] for rows in _repeated(x, self.paths, knots)])
+
+    def _plan(self, x: Tensor, knots: list[float]) -> tuple[Tensor, Tensor]:
+        """The best control without feedback, `(steps, rows, m)`, and V, for rows that each repeat."""
+        generator, plan = as_generator(self.seed, x.device, knots[0]), None
+        roots = x.new_tensor(knots, dtype=torch.float64).diff().sqrt().to(x.dtype)[:, None, None]
+        for done in range(1, PASSES + 1):
+            each = None if plan is None else iter(plan.repeat_interleave(self.paths, 1))
+            control = None if each is None else lambda x, t, each=each: next(each)
+            found = self.problem.roll(x, knots, control, generator, keep=True)
+            logs = found.log_weights.view(-1, self.paths)
+            # The plain mean of the noise is known to be 0, so its sample mean is taken off.
+            weights = (logs.softmax(1) - 1 / self.paths).nan_to_num(0).to(x.dtype)
+            noise = torch.stack(found.noises).unflatten(1, logs.shape)
+            change = (weights[:, :, None] * noise).sum(2) / roots
+            if done < PASSES:  # noise in the plan would only widen the next weights
+                change = _smoothed(change, roots**2)
+            plan = change if plan is None else plan + change
+        assert plan is not None
+        return plan, math.log(self.paths) - logs.logsumexp(1)
+
+
+def _smoothed(values: Tensor, lengths: Tensor) -> Tensor:
+    """Means over each of four runs of steps."""
+    runs = zip(values.tensor_split(4), lengths.tensor_split(4), strict=True)
+    return torch.cat([((run * h).sum(0) / h.sum()).expand_as(run) for run, h in runs])
+
+
+def _knots(problem: Problem, steps: int, t: float) -> list[float]:
+    share = (problem.times[1] - t) / (problem.times[1] - problem.times[0])
+    return problem.knots(max(4, math.ceil(steps * share ** (2 / 3))), t)
+
+
+def _repeated(x: Tensor, paths: int, knots: list[float]) -> Iterator[Tensor]:
+    size = max(1, min(MOST_VALUES // (paths * len(knots) * x.shape[1]), 2**15 // paths))
+    return (rows.repeat_interleave(paths, 0) for rows in x.split(size))

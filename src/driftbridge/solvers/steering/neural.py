@@ -1,0 +1,317 @@
+"""A network for the control, fitted by regression on its own paths.
+
+Along paths under the present control v, with weights w that carry them to the optimal ones, two
+targets both have the optimal control as their mean:
+
+    adjoint:   v + w (−σ′a − v),    −ȧ = (∇f)′a + ∇running,  a = ∇terminal at the end
+    weighted:  v + (w − 1) ΔB / Δt
+
+The first is adjoint matching (Domingo-Enrich et al. 2025). It has little noise, but needs
+gradients, explodes where paths part, and by itself cannot tell how to share mass among wells. The
+second is the gradient of the cross-entropy or log-variance loss (Nüsken and Richter 2021). It needs
+nothing of the cost, and its noise vanishes at the optimum. So they are mixed by their variances, at
+each time and in each coordinate, and where the adjoint is distrusted it restarts from the network.
+
+Weights are tempered until half of the paths count, which keeps each round within a trust region
+(Blessing et al. 2025).
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from driftbridge.errors import InputError
+from driftbridge.estimates import Weights
+from driftbridge.fields import Controlled
+from driftbridge.nn.mlp import Steering
+from driftbridge.numerics.random import as_integer, borrowed_global_state, normal_like, permutation
+from driftbridge.numerics.train import train
+from driftbridge.rollouts import CROWDING, Problem, Rollout
+from driftbridge.solvers.steering.integral import estimated_value
+
+PATHS, GROUP, BATCH = 1024, 16, 1024
+STEPS, MORE = 2000, 4
+"""Of training at first, and how many times as many follow if the weights are still uneven."""
+RATE = 5e-3
+SHARE = 0.5
+GOOD_ESS = 0.7
+HEATS = (1, 1.5, 0.6, 2.2, 0.35, 3.3, 0.2, 5, 8)
+LEAST_ALIVE = 0.01
+VALUE_PATHS = 1024
+
+
+class Learned(Controlled):
+    """The network's control. Its value is estimated from paths under it, when asked for."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, problem: Problem, steps: int, generator: Generator) -> None:
+        super().__init__(problem.reference, problem.times, [problem.size])
+        self.problem, self.knots, self.seed = problem, problem.knots(steps), as_integer(generator)
+        free, matrix = problem.pilot[1].flatten(0, 1), problem.reference.matrix
+        self.register_buffer("centre", free.mean(0))
+        self.register_buffer(
+            "scale",
+            problem.pilot[1].std(1).amax(0)
+            + (free - free.mean(0)).std(0) / 4
+            + 1e-3 * problem.noise,
+        )
+        with borrowed_global_state(generator):
+            self.network = Steering(problem.size, 128 if problem.size <= 64 else 256).to(
+                free.device
+            )
+        # With a noise matrix the network gives the slope of −V, which the noise then gathers.
+        self.unit = (problem.times[1] - problem.times[0]) ** -0.5
+        self.gains = (
+            None
+            if matrix is None
+            else torch.nn.functional.normalize(matrix, dim=0).float().to(free.device)
+        )
+
+    def inputs(self, x: Tensor) -> Tensor:
+        """States as the network sees them."""
+        return ((x - self.centre.to(x.dtype)) / self.scale.to(x.dtype)).float().clamp(-30, 30)
+
+    def clock(self, t: Any) -> Tensor:
+        """Times as the network sees them: even over the steps."""
+        left = (self.times[1] - torch.as_tensor(t, dtype=torch.float64)) / (
+            self.times[1] - self.times[0]
+        )
+        return (1 - left.clamp(min=0) ** (1 / CROWDING)).float().to(self.centre.device)
+
+    def run(self, inputs: Tensor, clock: Tensor) -> Tensor:
+        """The control."""
+        output = self.unit * self.network(inputs, clock)
+        return output if self.gains is None else output @ self.gains
+
+    def steer(self, x: Tensor, t: float) -> Tensor:
+        return self.run(self.inputs(x), self.clock(t).expand(len(x))).to(x.dtype)
+
+    def value(self, x: Tensor, t: float) -> Tensor:
+        return estimated_value(
+            self.problem, self.steer, x, t, VALUE_PATHS, 2 * len(self.knots), self.seed
+        )
+
+
+@torch.inference_mode(False)
+def learned(
+    problem: Problem, method: str, steps: int | None, time_steps: int | None, generator: Generator
+) -> tuple[Learned, dict[str, Any]]:
+    """Train by "adjoint" targets alone, "weighted" ones alone, or for "neural", their mix."""
+    field = Learned(problem, time_steps or problem.pilot[0], generator)
+    smooth = method != "weighted" and _smooth(problem, generator)
+    if method == "adjoint" and not smooth:
+        raise InputError(
+            "Adjoint matching needs a drift and costs that are finite, continuous and made of "
+            "torch operations. Use method='weighted', or leave it out."
+        )
+    teacher, report = _Teacher(field, smooth, method != "adjoint", generator), {}
+    for count, rate in ((steps, RATE),) if steps else ((STEPS, RATE), (MORE * STEPS, RATE)):
+        batches = teacher.batches()
+
+        def loss(batches: Iterator[tuple[Tensor, ...]] = batches) -> Tensor:
+            inputs, clock, target, weight = next(batches)
+            return ((field.run(inputs, clock) - target).square() * weight).mean()
+
+        training = train(field, loss, count, learning_rate=rate, description="Learning the control")
+        ess = teacher.judge()
+        report = {
+            "training": asdict(training),
+            "time_steps": len(field.knots) - 1,
+            "ess": ess,
+            "adjoint_share": teacher.share,
+        }
+        if ess >= GOOD_ESS and teacher.share > 0.9:
+            break
+    return field.requires_grad_(False), report
+
+
+class _Teacher:
+    """Rounds of paths under the field's present control, turned into regression batches."""
+
+    def __init__(self, field: Learned, adjoint: bool, weighted: bool, generator: Generator) -> None:
+        self.field, self.problem, self.generator = field, field.problem, generator
+        self.adjoint, self.weighted, self.share, self.heat = adjoint, weighted, 0.0, 0
+        self.group = PATHS if self.problem.point else GROUP
+
+    def judge(self) -> float:
+        """The effective share of paths, on steps so fine that it shows the control's own error."""
+        knots = self.problem.knots(4 * (len(self.field.knots) - 1))
+        logs = self.problem.roll(
+            self._starts(), knots, self.field.steer, self.generator
+        ).log_weights
+        return (
+            Weights(
+                logs.view(-1, self.group)
+                .log_softmax(1)
+                .nan_to_num(-math.inf, neginf=-math.inf)
+                .flatten()
+            ).ess
+            / PATHS
+        )
+
+    def batches(self) -> Iterator[tuple[Tensor, ...]]:
+        """Inputs, clocks, targets and weights, without end."""
+        field = self.field
+        while True:
+            with torch.no_grad():
+                # Jitter shows the network every time, and not only the knots.
+                shares = torch.arange(len(field.knots), dtype=torch.float64)
+                shares[1:-1] += (
+                    float(torch.rand((), generator=self.generator, device=self.generator.device))
+                    * 0.9
+                    - 0.45
+                )
+                knots = (
+                    field.times[1]
+                    - (field.times[1] - field.times[0]) * (1 - shares / shares[-1]) ** CROWDING
+                )
+                times = [field.times[0], *knots[1:].tolist()]
+                paths, weights = self._explore(times)
+                lengths = knots.diff().to(weights)[:, None, None]
+                targets, noise = self._targets(paths, weights, times, lengths)
+                # Late steps are short and their targets loud, but the last moments count too.
+                weight = (noise.mean() / (noise + 0.1 * noise.mean())).sqrt() / (
+                    noise.mean() + field.unit**2
+                ).sqrt()
+                rows = [field.inputs(paths.states[:-1]), *(
+                    each.expand(-1, PATHS, -1) for each in (field.clock(knots[:-1])[:, None, None], targets.float(), weight.float())
+                )]  # fmt: skip
+                inputs, clock, target, weight = (each.flatten(0, 1) for each in rows)
+            order = permutation(len(inputs), self.generator)
+            for chosen in order[: 64 * BATCH].split(BATCH):
+                yield inputs[chosen], clock[chosen, 0], target[chosen], weight[chosen]
+
+    def _starts(self) -> Tensor:
+        return self.problem.source.sample(PATHS // self.group, self.generator).repeat_interleave(
+            self.group, 0
+        )
+
+    def _explore(self, times: list[float]) -> tuple[Rollout, Tensor]:
+        """Paths of which enough have a finite cost, and their weights, with a mean of 1.
+
+        If too few do, the noise is changed until they do, and all of those count alike.
+        """
+        best = None
+        for heat in HEATS:
+            paths = self.problem.roll(
+                self._starts(), times, self.field.steer, self.generator, keep=True, heat=heat
+            )
+            alive = int(paths.cost.isfinite().sum())
+            best = (alive, heat, paths) if best is None or alive > best[0] else best
+            if alive >= LEAST_ALIVE * PATHS:
+                break
+        assert best is not None
+        alive, heat, paths = best
+        if not alive:
+            raise InputError(
+                "Every path has an infinite cost, even with 8 times the noise or a fifth of it. "
+                "Give the cost a finite slope that leads to the allowed states."
+            )
+        logs = paths.log_weights.view(-1, self.group)
+        weights = Weights.tempered(
+            logs if heat == 1 and self.weighted else torch.where(logs.isfinite(), 0, logs), SHARE
+        )
+        return paths, weights.flatten().to(paths.states.dtype)
+
+    def _targets(
+        self, paths: Rollout, weights: Tensor, times: list[float], lengths: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The control to learn at the start of each step, and its noise, `(steps, 1, 1)`."""
+        controls, reference = torch.stack(paths.controls), self.problem.reference
+        changes = (weights[:, None] - 1) * torch.stack(paths.noises) / lengths.sqrt()
+        if self.adjoint and paths.cost.isfinite().all():
+            loud, shares = changes.square().mean(1), []
+            for k, slope, restart in _adjoints(self.problem, paths.states, times):
+                noise = reference.noise(times[k])
+                miss = -noise * reference.gather(slope) - controls[k]
+                # A far target is approached by doubling, or the next paths would overshoot it.
+                size = float(miss.square().mean().sqrt())
+                reach = max(3 * self.field.unit, float(controls[k].square().mean().sqrt()))
+                change = weights[:, None] * miss * min(1, reach / (size or 1))
+                share = (
+                    loud[k] / (loud[k] + (weights[:, None] * miss).square().mean(0) + 1e-30)
+                    if self.weighted
+                    else torch.ones_like(loud[k])
+                )
+                changes[k].lerp_(change, share)
+                if self.weighted and noise:
+                    back = miss * (1 - share) / noise
+                    restart(
+                        back
+                        if reference.matrix is None
+                        else back @ reference.matrix.pinverse().to(back)
+                    )
+                shares.append(share.mean())
+            self.share = float(torch.stack(shares).mean())
+        return controls + changes, changes.square().mean((1, 2), keepdim=True) + 1e-12
+
+
+def _adjoints(
+    problem: Problem, states: Tensor, times: list[float]
+) -> Iterator[tuple[int, Tensor, Callable[[Tensor], Any]]]:
+    """From the last step to the first: its index, the adjoint at its start, and a way to add to that."""
+
+    def pullback(k: int) -> Callable[[Tensor], Tensor]:
+        with torch.enable_grad():
+            x = states[k].clone().requires_grad_()
+            drift, rate = problem.reference.drift(x, times[k]), problem.cost.rate(x, times[k])
+        own = _slope(rate, x, torch.ones_like(rate))
+        return lambda a: own + _slope(drift, x, a)
+
+    with torch.enable_grad():
+        x = states[-1].clone().requires_grad_()
+        final = problem.cost.final(x, times[-1])
+    adjoint, later = _slope(final, x, torch.ones_like(final)).clone(), pullback(len(times) - 1)
+    for k in range(len(times) - 1)[::-1]:
+        h, now = times[k + 1] - times[k], pullback(k)
+        first = later(adjoint)
+        adjoint, later = (
+            (adjoint + h / 2 * (first + now(adjoint + h * first)))
+            .nan_to_num_(0)
+            .clamp_(-1e15, 1e15),
+            now,
+        )
+        yield k, adjoint, adjoint.add_
+
+
+def _slope(value: Tensor, x: Tensor, way: Tensor) -> Tensor:
+    """way′ ∂value/∂x, which is 0 if the value shows no dependence."""
+    if not value.requires_grad:
+        return torch.zeros_like(x)
+    return torch.autograd.grad(value, x, way, retain_graph=True, materialize_grads=True)[0]
+
+
+def _smooth(problem: Problem, generator: Generator) -> bool:
+    """Whether gradients account for how the functions change. A jump has a gradient of 0."""
+    steps, free = problem.pilot
+    knots, cost, way = problem.knots(steps), problem.cost, normal_like(free[0], generator)
+    tests: list[tuple[Callable[[Tensor, float], Tensor], int]] = [(cost.final, steps)] * 4
+    for k in range(0, steps + 1, steps // 4):
+        tests += [(cost.rate, k), (lambda x, t: (problem.reference.drift(x, t) * way).sum(1), k)]
+    for function, k in tests:
+        start = free[k] + 0.5 * problem.noise * normal_like(way, generator)
+        move, found = 0.2 * problem.noise * normal_like(way, generator), []
+        for share in (0, 0.5, 1):
+            with torch.enable_grad():
+                x = (start + share * move).requires_grad_()
+                try:
+                    value = function(x, knots[k])
+                except RuntimeError:  # it leaves torch, as through NumPy
+                    return False
+            found.append((value.detach(), (_slope(value, x, torch.ones_like(value)) * move).sum(1)))
+        change, simpson = (
+            found[2][0] - found[0][0],
+            (found[0][1] + 4 * found[1][1] + found[2][1]) / 6,
+        )
+        if not (
+            change.isfinite().all()
+            and (change - simpson).norm() <= 0.1 * change.norm() + 1e-5 * found[0][0].norm()
+        ):
+            return False
+    return True
