@@ -12,7 +12,8 @@ from pathlib import Path
 NAMES = (
     "sinkhorn", "memory", "exact", "assignment", "flow", "transport", "sde", "bridge", "guidance",
     "meanflow", "prediction", "likelihood", "mnist", "mnist_jumps", "ddpm", "commands", "grid",
-    "mixture", "neural", "product", "tight", "translation",
+    "mixture", "neural", "product", "tight", "translation", "control", "backpropagation", "rare",
+    "sampler", "options",
 )  # fmt: skip
 PACKAGES = ("torch", "pot", "ott-jax", "jax", "torchsde", "torchcfm", "flow_matching", "diffusers")
 

@@ -54,8 +54,8 @@ class Weights:
         self.stderr = math.inf if self.collapsed else float(self.relative.std()) / math.sqrt(n)
 
     @staticmethod
-    def tempered(logs: Tensor, share: float) -> Tensor:
-        """exp(β logs) over each row's mean, for the largest β ≤ 1 that keeps `share` of the ESS."""
+    def tempered(logs: Tensor, share: float) -> tuple[Tensor, float]:
+        """exp(β logs) over each row's mean, and the largest β ≤ 1 that keeps `share` of the ESS."""
         alive = logs.isfinite()
         logs = torch.where(alive, logs - logs.amax(1, keepdim=True), 0)
 
@@ -66,7 +66,7 @@ class Weights:
         limit, beta = float(weights(0).square().mean()) / share, 1.0
         while weights(beta).square().mean() > limit:
             beta *= 0.8
-        return weights(beta)
+        return weights(beta), beta
 
     def check(self, advice: str) -> None:
         """Warn if they have collapsed."""

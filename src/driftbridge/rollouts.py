@@ -28,7 +28,7 @@ from driftbridge.numerics.random import as_generator, normal_like
 from driftbridge.numerics.tensors import as_real, as_span
 from driftbridge.references import Reference, as_reference
 
-LEAST_STEPS, MOST_STEPS = 48, 4096
+LEAST_STEPS, MOST_STEPS = 64, 4096
 CROWDING = 1.5
 """Steps shrink toward the end, where a terminal cost makes the control sharp."""
 

@@ -113,7 +113,7 @@ def _cover(
             raise InputError(
                 "log_density is −inf wherever it was tried. Give a centre and a scale."
             )
-        weights = Weights.tempered(logs[None], 0.3)[0].float() / n
+        weights = Weights.tempered(logs[None], 0.3)[0][0].float() / n
         # Half steps, so that a narrow mode has time to be found before the others are given up.
         found = weights @ x
         variance = weights @ (x - found).square() + (found - mean).square() / 2

@@ -10,7 +10,7 @@ from driftbridge import checks
 from driftbridge.nn.network import Network, zeroed
 
 STEEP = 3.0
-BUMPS = 16
+BUMPS, GAIN = 16, 10.0
 
 
 class MLP(Network):
@@ -73,7 +73,7 @@ class MLP(Network):
 
 
 class Steering(MLP):
-    """An MLP, plus a curve in each coordinate alone: bumps whose heights follow the time.
+    """An MLP, plus a curve in each coordinate alone: a line and bumps, which follow the time.
 
     Costs and drifts are often sums over coordinates. A dense layer must find each of those
     directions before it can bend along it, and a noisy gradient makes that slow.
@@ -82,10 +82,12 @@ class Steering(MLP):
     def __init__(self, features: int, width: int = 128) -> None:
         super().__init__(features, 1, width)
         self.heights = zeroed(nn.Linear(self.code_size, features * BUMPS, bias=False))
+        self.lines = zeroed(nn.Linear(self.code_size, 2 * features, bias=False))
 
     def body(self, x: Tensor, code: Tensor) -> Tensor:
         places = torch.arange(BUMPS).to(x) - (BUMPS - 1) / 2
         bumps = (x[:, :, None] * (BUMPS / 6) - places).square().clamp(max=40).mul(-1).exp2()
-        return super().body(x, code) + (bumps * self.heights(code).view(len(code), -1, BUMPS)).sum(
-            2
-        )
+        curves = (bumps * self.heights(code).view(len(code), -1, BUMPS)).sum(2)
+        # Adam moves each weight at one pace, and a feedback gain has the furthest to go.
+        slope, level = (GAIN * self.lines(code)).chunk(2, 1)
+        return super().body(x, code) + curves + slope * x + level / GAIN

@@ -47,7 +47,7 @@ def control(
             paths from each row at every call.
         box: For the grid, more states to be accurate at: (low, high) for each axis.
         shape: For the grid, cells along each axis.
-        steps: Of training. By default 2,000, and 8,000 more unless the weights are even by then.
+        steps: Of training. By default 3,000, and 9,000 more unless the weights are even by then.
         time_steps: Over the span. By default enough for the drift.
     """
     problem, reason = Problem.of(reference, cost, start, times), "The method was given."

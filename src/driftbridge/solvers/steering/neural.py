@@ -16,6 +16,7 @@ Weights are tempered until half of the paths count, which keeps each round withi
 (Blessing et al. 2025).
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -24,7 +25,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from driftbridge.errors import InputError
+from driftbridge.errors import InputError, warn
 from driftbridge.estimates import Weights
 from driftbridge.fields import Controlled
 from driftbridge.nn.mlp import Steering
@@ -34,11 +35,11 @@ from driftbridge.rollouts import CROWDING, Problem, Rollout
 from driftbridge.solvers.steering.integral import estimated_value
 
 PATHS, GROUP, BATCH = 1024, 16, 1024
-STEPS, MORE = 2000, 4
-"""Of training at first, and how many times as many follow if the weights are still uneven."""
-RATE = 5e-3
-SHARE = 0.5
-GOOD_ESS = 0.7
+STEPS, MORE = 3000, 3
+"""Of training at first, and how many times as many follow if the weights are still uneven, by weights alone."""
+RATE = 3e-3
+SHARE, FAR, LEAST_WEIGHTED = 0.5, 0.1, 0.1
+GOOD_ESS, POOR_ESS = 0.5, 0.01
 HEATS = (1, 1.5, 0.6, 2.2, 0.35, 3.3, 0.2, 5, 8)
 LEAST_ALIVE = 0.01
 VALUE_PATHS = 1024
@@ -110,24 +111,25 @@ def learned(
             "Adjoint matching needs a drift and costs that are finite, continuous and made of "
             "torch operations. Use method='weighted', or leave it out."
         )
-    teacher, report = _Teacher(field, smooth, method != "adjoint", generator), {}
-    for count, rate in ((steps, RATE),) if steps else ((STEPS, RATE), (MORE * STEPS, RATE)):
-        batches = teacher.batches()
-
-        def loss(batches: Iterator[tuple[Tensor, ...]] = batches) -> Tensor:
-            inputs, clock, target, weight = next(batches)
-            return ((field.run(inputs, clock) - target).square() * weight).mean()
-
-        training = train(field, loss, count, learning_rate=rate, description="Learning the control")
-        ess = teacher.judge()
-        report = {
-            "training": asdict(training),
-            "time_steps": len(field.knots) - 1,
-            "ess": ess,
-            "adjoint_share": teacher.share,
-        }
-        if ess >= GOOD_ESS and teacher.share > 0.9:
-            break
+    teacher = _Teacher(field, smooth, method != "adjoint", generator)
+    report: dict[str, Any] = {
+        "time_steps": len(field.knots) - 1,
+        "training": teacher.teach(steps or STEPS),
+    }
+    report |= {"adjoint_share": teacher.share, "ess": (ess := teacher.judge())}
+    if steps is None and ess < GOOD_ESS:
+        # Time steps bias the adjoint where wells are sharp, and only weights are free of that.
+        before, teacher.adjoint = copy.deepcopy(field.state_dict()), method == "adjoint"
+        more, better = teacher.teach(MORE * STEPS), teacher.judge()
+        if better > ess:
+            report |= {"more_training": more, "ess": (ess := better)}
+        else:
+            field.load_state_dict(before)
+    if ess < POOR_ESS:
+        warn(
+            f"The learned control is far from optimal: its paths' weights count for {ess:.1%} of "
+            "them. Raise steps, or time_steps if the cost is steep."
+        )
     return field.requires_grad_(False), report
 
 
@@ -136,8 +138,20 @@ class _Teacher:
 
     def __init__(self, field: Learned, adjoint: bool, weighted: bool, generator: Generator) -> None:
         self.field, self.problem, self.generator = field, field.problem, generator
-        self.adjoint, self.weighted, self.share, self.heat = adjoint, weighted, 0.0, 0
+        self.adjoint, self.weighted, self.share, self.beta = adjoint, weighted, 0.0, 1.0
         self.group = PATHS if self.problem.point else GROUP
+
+    def teach(self, steps: int) -> dict[str, Any]:
+        """Train, and report how it went."""
+        batches = self.batches()
+
+        def loss() -> Tensor:
+            inputs, clock, target, weight = next(batches)
+            return ((self.field.run(inputs, clock) - target).square() * weight).mean()
+
+        return asdict(
+            train(self.field, loss, steps, learning_rate=RATE, description="Learning the control")
+        )
 
     def judge(self) -> float:
         """The effective share of paths, on steps so fine that it shows the control's own error."""
@@ -214,9 +228,10 @@ class _Teacher:
                 "Give the cost a finite slope that leads to the allowed states."
             )
         logs = paths.log_weights.view(-1, self.group)
-        weights = Weights.tempered(
-            logs if heat == 1 and self.weighted else torch.where(logs.isfinite(), 0, logs), SHARE
+        weights, self.beta = Weights.tempered(
+            logs if heat == 1 else torch.where(logs.isfinite(), 0, logs), SHARE
         )
+        weights = weights if self.weighted else torch.ones_like(weights)
         return paths, weights.flatten().to(paths.states.dtype)
 
     def _targets(
@@ -226,9 +241,14 @@ class _Teacher:
         controls, reference = torch.stack(paths.controls), self.problem.reference
         changes = (weights[:, None] - 1) * torch.stack(paths.noises) / lengths.sqrt()
         if self.adjoint and paths.cost.isfinite().all():
-            loud, shares = changes.square().mean(1), []
+            # Tempering shrinks the weighted target's signal by β. And far from the optimum,
+            # weights would only starve the network of the paths that it must learn to correct.
+            loud, shares = changes.square().mean(1) / self.beta**2, []
+            weights = weights if self.beta > FAR else torch.ones_like(weights)
+            floor = LEAST_WEIGHTED * (self.weighted and self.beta > FAR)
+            inverse = None if reference.matrix is None else reference.matrix.pinverse()
             for k, slope, restart in _adjoints(self.problem, paths.states, times):
-                noise = reference.noise(times[k])
+                noise = reference.noise(times[k]) or 1.0
                 miss = -noise * reference.gather(slope) - controls[k]
                 # A far target is approached by doubling, or the next paths would overshoot it.
                 size = float(miss.square().mean().sqrt())
@@ -239,14 +259,10 @@ class _Teacher:
                     if self.weighted
                     else torch.ones_like(loud[k])
                 )
-                changes[k].lerp_(change, share)
-                if self.weighted and noise:
-                    back = miss * (1 - share) / noise
-                    restart(
-                        back
-                        if reference.matrix is None
-                        else back @ reference.matrix.pinverse().to(back)
-                    )
+                # Only weights can say how wells share the mass, so they keep part of their say.
+                changes[k] = change * share + changes[k] * (1 - share).clamp(min=floor)
+                back = miss * (1 - share) / noise
+                restart(back if inverse is None else back @ inverse.to(back))
                 shares.append(share.mean())
             self.share = float(torch.stack(shares).mean())
         return controls + changes, changes.square().mean((1, 2), keepdim=True) + 1e-12
