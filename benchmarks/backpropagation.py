@@ -1,4 +1,4 @@
-"""The plain baseline: differentiate the mean cost of Euler paths, and take Adam steps for 5 minutes.
+"""The plain baseline: differentiate the mean cost of Euler paths, with Adam for 5 minutes.
 
 It has a 3 × 128 MLP that starts at zero, 128 paths of 100 steps, clipped gradients, and a rate that
 falls evenly from 0.003. Ours has its defaults.

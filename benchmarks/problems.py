@@ -90,7 +90,7 @@ def many_well_truth(d):
 
 
 def threshold(d, probability=1e-9):
-    """An Ornstein–Uhlenbeck process whose coordinates must sum to a level that it seldom reaches."""
+    """An Ornstein–Uhlenbeck process whose coordinates must sum to a rare level."""
     level = -float(torch.special.ndtri(torch.tensor(probability, dtype=torch.float64)))
     level *= math.sqrt(d * (1 - math.exp(-2)) / 2)
     return db.Diffusion(lambda x, t: -x), lambda x: x.sum(1) > level, torch.zeros(d)

@@ -72,8 +72,8 @@ class Weights:
         """Warn if they have collapsed."""
         if self.collapsed:
             warn(
-                f"The weights have collapsed: {len(self.relative):,} paths count as {self.ess:.3g}. "
-                f"The estimate may be far off, and has no error bar. {advice}"
+                f"The weights have collapsed: {len(self.relative):,} paths count as "
+                f"{self.ess:.3g}. The estimate may be far off, and has no error bar. {advice}"
             )
 
 
@@ -118,7 +118,7 @@ class FeynmanKac:
 
     @property
     def gradient(self) -> Tensor:
-        """∇log φ at the start, `(d,)`; the optimal control is σ′ times it. It takes 2d more passes."""
+        """∇log φ at the start, `(d,)`; the best control is σ′ times it. It takes 2d passes."""
         return self._gradient[0]
 
     @property
@@ -207,7 +207,7 @@ def expected_cost(
         def push(x: Tensor, t: Tensor) -> Tensor:
             if latest[0] is not x:  # the drift and the cost ask at the same state
                 latest[:] = x, steer(x, min(max(float(t), first), last - 1e-9 * (last - first)))
-            return latest[1]  # type: ignore[no-any-return]
+            return latest[1]
 
         def drift(x: Tensor, t: Tensor) -> Tensor:
             return reference.drift(x, float(t)) + reference.noise(float(t)) * reference.spread(
@@ -236,7 +236,7 @@ def expected_cost(
         )
         return ExpectedCost(float(fine.mean()), stderr, bias, doubt, steps), bias, doubt, stderr
 
-    return _refined(estimate, problem, steps, control)  # type: ignore[no-any-return]
+    return _refined(estimate, problem, steps, control)
 
 
 def batches(

@@ -10,16 +10,18 @@ Wentzell; Onsager and Machlup's would add ½∇·f.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.polynomial import legendre
-from torch import Tensor
+from torch import Generator, Tensor
 
 from driftbridge import checks
 from driftbridge.costs import Cost
 from driftbridge.errors import InputError, warn
+from driftbridge.interpolants import within
 from driftbridge.numerics.integrate import integrate
 from driftbridge.numerics.minimise import minimise
 from driftbridge.numerics.random import Seed, as_generator, normal_like
@@ -31,7 +33,7 @@ SETTLED = 1e-9
 
 
 class Mechanics:
-    """The Lagrangian and Hamiltonian of a reference and a cost. States are `(batch, d)`; t is one time."""
+    """The Lagrangian and Hamiltonian of a problem. States are `(batch, d)`; t is one time."""
 
     def __init__(self, reference: Reference, cost: Cost | None = None) -> None:
         if not (isinstance(reference, Reference) and reference.sigma):
@@ -81,14 +83,13 @@ class Mechanics:
         self, x: Any, p: Any, times: Any = (0, 1), *, steps: int = 200
     ) -> tuple[Tensor, Tensor]:
         """x and p at each of `times`, by symplectic steps, under which H does not drift."""
+
+        def motion(both: Tensor, t: Tensor) -> Tensor:
+            x, p = both.chunk(2, 1)
+            return torch.cat(self.canonical(x, p, float(t)), 1)
+
         both = torch.cat([as_points(x), as_points(p, "p")], 1)
-        solution = integrate(
-            lambda z, t: torch.cat(self.canonical(*z.chunk(2, 1), float(t)), 1),
-            both,
-            times,
-            method="midpoint",
-            steps=steps,
-        )  # type: ignore[call-arg]
+        solution = integrate(motion, both, times, method="midpoint", steps=steps)
         x, p = solution.states.chunk(2, 2)
         return x, p
 
@@ -139,7 +140,7 @@ def least_action(
         tries: Random bends of the straight line to search from. The least minimum is returned,
             and may still be a local one.
     """
-    first, last = span = as_span(times)
+    span = as_span(times)
     mechanics = Mechanics(as_reference(reference, span, "least_action", matrix=True), cost)
     x0, x1 = (
         as_points(as_real(x, "start and end").double().view(1, -1))
@@ -147,91 +148,88 @@ def least_action(
     )
     if x0.shape != x1.shape:
         raise InputError(f"start has {x0.shape[1]} numbers, and end has {x1.shape[1]}.")
-    unit, d = reference.added(*span) ** 0.5, x0.shape[1]
-
-    def curve(terms: Tensor, t: np.ndarray) -> tuple[Tensor, Tensor]:
-        """States and velocities `(time, tries, d)`. Only the constant term moves the end."""
-        z, sizes = 2 * (t - first) / (last - first) - 1, np.sqrt(2 * np.arange(len(terms)) + 1)
-        sizes[0] = end is None
-        slopes = legendre.legvander(z, len(terms) - 1) * sizes
-        rises = legendre.legvander(z, len(terms)) @ legendre.legint(np.diag(sizes), lbnd=-1) / 2
-        moves, speeds = (
-            torch.tensordot(
-                x0.new_tensor(basis),
-                unit
-                * reference.spread(
-                    terms.flatten(0, 1), terms.new_empty(terms.shape[:2].numel(), d)
-                ).view(*terms.shape[:2], d),
-                1,
-            )
-            for basis in (rises, slopes)
-        )
-        return x0 + x0.new_tensor((1 + z) / 2)[:, None, None] * (x1 - x0) + moves, (
-            x1 - x0 + speeds
-        ) / (last - first)
-
-    def actions(terms: Tensor) -> Tensor:
-        nodes, weights = legendre.leggauss(len(terms) + max(16, len(terms) // 2))
-        t = np.r_[first + (last - first) * (1 + nodes) / 2, last]
-        states, velocities = curve(terms, t)
-        rates = torch.stack(
-            [
-                mechanics.lagrangian(*each)
-                for each in zip(states, velocities, t[:-1].tolist(), strict=False)
-            ]
-        )
-        return (last - first) / 2 * x0.new_tensor(weights) @ rates + mechanics.cost.final(
-            states[-1], last
-        )
-
-    size = d if reference.matrix is None else reference.matrix.shape[1]
-    like = x0.new_empty(DEGREES[0], checks.count(tries, "tries", most=1024), size)
-    bend = float((x1 - x0).norm()) / unit + 1
-    terms = (
-        bend
-        * normal_like(like, as_generator(seed, x0.device))
-        * torch.linspace(1e-3, 0.5, like.shape[1]).to(x0)[:, None]
+    curves, tries = (
+        _Curves(mechanics, span, x0, x1, end is None),
+        checks.count(tries, "tries", most=1024),
     )
-    terms, action, error = (
-        terms / (1 + torch.arange(len(terms)).to(x0))[:, None, None],
-        math.inf,
-        math.inf,
-    )
-    if not (finite := actions(terms).isfinite()).any():
-        raise InputError(
-            "The action is infinite on every first guess. least_action follows gradients, so give "
-            "an obstacle a steep but finite cost."
-        )
-    terms = terms[:, finite]
+    terms, action = curves.guesses(tries, as_generator(seed, x0.device)), math.inf
     for degree in DEGREES:
-        terms = torch.nn.functional.pad(terms, (0, 0, 0, 0, 0, degree - len(terms)))
-        gain = (1e-7 if terms.shape[1] > 1 else 1e-16) * (1 + float(actions(terms).abs().min()))
-        point = minimise(
-            lambda point, shape=terms.shape: actions(point.view(shape)).sum(),
-            terms.flatten(),
-            gain,
-            600,
-        )[0]  # type: ignore[misc]
-        found = actions(terms := point.view(terms.shape))
+        terms = curves.relax(torch.nn.functional.pad(terms, (0, 0, 0, 0, 0, degree - len(terms))))
+        found = curves.actions(terms)
         error, action = abs(action - float(found.min())), float(found.min())
         if terms.shape[1] == 1 and error <= SETTLED * (1 + abs(action)):
             break
         terms = terms if degree == DEGREES[0] else terms[:, [int(found.argmin())]]
     if error > 1e-4 * (1 + abs(action)):
         warn(
-            f"The action still changed by {error:.2g} at degree {degree}. The drift or the cost may not be smooth."
+            f"The action still changed by {error:.2g} at degree {degree}. The drift or the cost "
+            "may not be smooth."
+        )
+    return LeastAction(action, error, partial(curves.at, terms))
+
+
+class _Curves:
+    """Paths whose velocities are Legendre series, with coefficients `(degree, tries, m)`."""
+
+    def __init__(
+        self, mechanics: Mechanics, span: tuple[float, float], x0: Tensor, x1: Tensor, free: bool
+    ) -> None:
+        self.mechanics, (self.first, self.last), self.x0, self.x1 = mechanics, span, x0, x1
+        self.free, eye = free, torch.eye(x0.shape[1]).to(x0)
+        # From a coefficient to the move that it makes, so that all cost the same.
+        self.gains = mechanics.reference.gather(eye).T * mechanics.reference.added(*span) ** 0.5
+
+    def guesses(self, tries: int, generator: Generator) -> Tensor:
+        """Bends of the straight line, from slight to wide, that have a finite action."""
+        terms = normal_like(self.x0.new_empty(DEGREES[0], tries, len(self.gains)), generator)
+        bend = 1 + float(((self.x1 - self.x0) @ self.gains.pinverse()).norm())
+        terms *= bend * torch.linspace(1e-3, 0.5, tries).to(terms)[:, None]
+        terms /= torch.arange(1, len(terms) + 1).to(terms)[:, None, None]
+        if not (finite := self.actions(terms).isfinite()).any():
+            raise InputError(
+                "The action is infinite on every first guess. least_action follows gradients, so "
+                "give an obstacle a steep but finite cost."
+            )
+        return terms[:, finite]
+
+    def relax(self, terms: Tensor) -> Tensor:
+        """Each try at its nearest minimum; roughly, while there are several."""
+        gain = (1e-7 if terms.shape[1] > 1 else 1e-16) * (
+            1 + float(self.actions(terms).abs().min())
+        )
+        found = minimise(
+            lambda x: self.actions(x.view(terms.shape)).sum(), terms.flatten(), gain, 600
+        )
+        return found[0].view(terms.shape)
+
+    def actions(self, terms: Tensor) -> Tensor:
+        """By Gauss's rule."""
+        nodes, weights = legendre.leggauss(len(terms) + max(16, len(terms) // 2))
+        half = (self.last - self.first) / 2
+        times = (self.first + half * (1 + nodes)).tolist()
+        states, velocities = self._trace(terms, np.array([*times, self.last]))
+        rates = torch.stack(list(map(self.mechanics.lagrangian, states, velocities, times)))
+        return half * terms.new_tensor(weights) @ rates + self.mechanics.cost.final(
+            states[-1], self.last
         )
 
-    def at(times: Any) -> tuple[Tensor, Tensor]:
-        t = np.atleast_1d(np.asarray(times, dtype=float))
-        if not (first <= t.min() <= t.max() <= last):
-            raise InputError(
-                f"The path runs from {first:g} to {last:g}, and times must lie within."
-            )
-        states, velocities = curve(terms, t)
-        momenta = [
-            mechanics.momentum(*each) for each in zip(states, velocities, t.tolist(), strict=True)
-        ]
-        return states[:, 0], torch.cat(momenta)
+    def at(self, terms: Tensor, times: Any) -> tuple[Tensor, Tensor]:
+        """The first try's states and momenta."""
+        t = np.array(
+            [within(t, (self.first, self.last)) for t in as_real(times, "times").view(-1).tolist()]
+        )
+        states, velocities = self._trace(terms, t)
+        return states[:, 0], torch.cat(
+            list(map(self.mechanics.momentum, states, velocities, t.tolist()))
+        )
 
-    return LeastAction(action, error, at)
+    def _trace(self, terms: Tensor, t: np.ndarray) -> tuple[Tensor, Tensor]:
+        """States and velocities `(time, tries, d)`. Only the constant term moves the end."""
+        length, sizes = self.last - self.first, np.sqrt(2 * np.arange(len(terms)) + 1)
+        z, sizes[0] = 2 * (t - self.first) / length - 1, self.free
+        slopes = legendre.legvander(z, len(terms) - 1) * sizes
+        rises = legendre.legvander(z, len(terms)) @ legendre.legint(np.diag(sizes), lbnd=-1) / 2
+        moves, line = terms @ self.gains, self.x1 - self.x0
+        states = self.x0 + terms.new_tensor((1 + z) / 2)[:, None, None] * line
+        states = states + torch.tensordot(terms.new_tensor(rises), moves, 1)
+        return states, (line + torch.tensordot(terms.new_tensor(slopes), moves, 1)) / length

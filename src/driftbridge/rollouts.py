@@ -214,7 +214,7 @@ class Problem:
         """Tell a path that has blown up from a function that is wrong."""
         if not x.abs().max() < self._bound:
             raise NumericalError(
-                f"A path blew up by t = {t:g}. Check the drift; if it is only stiff, take more steps."
+                f"A path blew up by t = {t:g}. Check the drift; if it is stiff, take more steps."
             )
 
 

@@ -7,6 +7,8 @@ is used. A payoff of both signs is priced as the difference of its two parts.
 
 import math
 from collections.abc import Callable
+from functools import partial, reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -137,7 +139,8 @@ def basket(
         or sigma.min() <= 0
     ):
         raise InputError(
-            f"correlation must be {len(x)} × {len(x)} with 1s on its diagonal, and volatility positive."
+            f"correlation must be {len(x)} × {len(x)} with 1s on its diagonal, and each "
+            "volatility positive."
         )
     law = Normal(x, sigma[:, None] * matrix * sigma)
     reference = Diffusion(
@@ -158,7 +161,7 @@ def basket(
             cost,
             x,
             times,
-            control=lambda z, t, push=push: push.expand_as(z),
+            control=partial(_constant, push),
             n=n,
             steps=None if callable(rate) else 2,
             seed=generator,
@@ -166,8 +169,12 @@ def basket(
         price, slope = sign * estimate.desirability, estimate.gradient
         doubt = estimate.gradient_stderr.square() + (slope * estimate.log_stderr).square()
         found.append((price, (price * estimate.log_stderr) ** 2, price * slope, price**2 * doubt))
-    price, variance, slope, doubt = (sum(part) for part in zip(*found, strict=True))
+    price, variance, slope, doubt = (reduce(add, part) for part in zip(*found, strict=True))
     return Basket(price, variance**0.5, slope / x.exp(), doubt**0.5 / x.exp())
+
+
+def _constant(push: Tensor, x: Tensor, t: Any) -> Tensor:
+    return push.expand_as(x)
 
 
 def _constant_control(
@@ -184,13 +191,8 @@ def _constant_control(
     for _ in range(6):
         for heat in (1, 2, 4, 6):
             paths = problem.roll(
-                starts,
-                knots,
-                lambda z, t, push=push: push.expand_as(z),
-                generator,
-                keep=True,
-                heat=heat,
-            )  # type: ignore[misc]
+                starts, knots, partial(_constant, push), generator, keep=True, heat=heat
+            )
             if paths.cost.isfinite().sum() >= 50:
                 break
         logs = (
@@ -217,12 +219,12 @@ def _parts(payoff: Payoff, rate: Callable[[Tensor], Any], probes: Tensor) -> dic
     signs = [sign for sign in (1, -1) if (sign * checked(probes) > 0).any()]
     if not signs:
         raise InputError("The payoff is 0 at every price that the assets could reach.")
+
+    def terminal(sign: int, x: Tensor) -> Tensor:
+        return -(sign * checked(x)).clamp(min=0).log()
+
     return {
-        sign: Cost(
-            lambda x, t: 0 * x[:, 0] + rate(t),
-            lambda x, sign=sign: -(sign * checked(x)).clamp(min=0).log(),
-        )  # type: ignore[misc]
-        for sign in signs
+        sign: Cost(lambda x, t: 0 * x[:, 0] + rate(t), partial(terminal, sign)) for sign in signs
     }
 
 

@@ -30,7 +30,7 @@ class Draws:
     """Samples `x`, whose `weights` total 1 and make them exact in the limit of many.
 
     Attributes:
-        log_z, log_z_stderr: The log of ∫ρ, and its error. That is infinite if the weights collapsed.
+        log_z, log_z_stderr: The log of ∫ρ, and its error: infinite if the weights collapsed.
         ess: The effective sample size. It cannot see a mode that no sample reached.
     """
 

@@ -35,14 +35,14 @@ def estimated_value(
     ).view(len(x), paths)
     if poor := int((logs.softmax(1).square().sum(1).nan_to_num(1) > 0.1).sum()):
         warn(
-            f"At {poor:,} of {len(x):,} rows the value rests on fewer than ten effective paths, and "
-            "may be far too high. They lie where the control is poor; solve from a start near them."
+            f"At {poor:,} of {len(x):,} rows the value rests on under ten effective paths, and "
+            "may be far too high. The control is poor there; solve from a start near them."
         )
     return math.log(paths) - logs.logsumexp(1)
 
 
 class PathIntegral(Controlled):
-    """Each call runs its own paths. They are repeated about their weighted mean noise, as in MPPI."""
+    """Each call runs its own paths, and again about their weighted mean noise, as in MPPI."""
 
     def __init__(self, problem: Problem, paths: int, steps: int, seed: int) -> None:
         super().__init__(problem.reference, problem.times, [problem.size])
@@ -63,12 +63,11 @@ class PathIntegral(Controlled):
         return torch.cat([self._plan(rows, knots)[1] for rows in _repeated(x, self.paths, knots)])
 
     def _plan(self, x: Tensor, knots: list[float]) -> tuple[Tensor, Tensor]:
-        """The best control without feedback, `(steps, rows, m)`, and V, for rows that each repeat."""
+        """The best control without feedback, `(steps, rows, m)`, and V. Each row is repeated."""
         generator, plan = as_generator(self.seed, x.device, knots[0]), None
         roots = x.new_tensor(knots, dtype=torch.float64).diff().sqrt().to(x.dtype)[:, None, None]
         for done in range(1, PASSES + 1):
-            each = None if plan is None else iter(plan.repeat_interleave(self.paths, 1))
-            control = None if each is None else lambda x, t, each=each: next(each)
+            control = None if plan is None else _following(plan.repeat_interleave(self.paths, 1))
             found = self.problem.roll(x, knots, control, generator, keep=True)
             logs = found.log_weights.view(-1, self.paths)
             # The plain mean of the noise is known to be 0, so its sample mean is taken off.
@@ -80,6 +79,11 @@ class PathIntegral(Controlled):
             plan = change if plan is None else plan + change
         assert plan is not None
         return plan, math.log(self.paths) - logs.logsumexp(1)
+
+
+def _following(plan: Tensor) -> Control:
+    steps = iter(plan)
+    return lambda x, t: next(steps)
 
 
 def _smoothed(values: Tensor, lengths: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ from driftbridge.solvers.steering.integral import estimated_value
 
 PATHS, GROUP, BATCH = 1024, 16, 1024
 STEPS, MORE = 3000, 3
-"""Of training at first, and how many times as many follow if the weights are still uneven, by weights alone."""
+"""Of training at first, and how many times as many follow if the weights are still uneven."""
 RATE = 3e-3
 SHARE, FAR, LEAST_WEIGHTED = 0.5, 0.1, 0.1
 GOOD_ESS, POOR_ESS = 0.5, 0.01
@@ -193,10 +193,11 @@ class _Teacher:
                 weight = (noise.mean() / (noise + 0.1 * noise.mean())).sqrt() / (
                     noise.mean() + field.unit**2
                 ).sqrt()
-                rows = [field.inputs(paths.states[:-1]), *(
-                    each.expand(-1, PATHS, -1) for each in (field.clock(knots[:-1])[:, None, None], targets.float(), weight.float())
-                )]  # fmt: skip
-                inputs, clock, target, weight = (each.flatten(0, 1) for each in rows)
+                clocks = field.clock(knots[:-1])[:, None, None]
+                rows = field.inputs(paths.states[:-1]), clocks, targets.float(), weight.float()
+                inputs, clock, target, weight = (
+                    r.expand(-1, PATHS, -1).flatten(0, 1) for r in rows
+                )
             order = permutation(len(inputs), self.generator)
             for chosen in order[: 64 * BATCH].split(BATCH):
                 yield inputs[chosen], clock[chosen, 0], target[chosen], weight[chosen]
@@ -271,7 +272,7 @@ class _Teacher:
 def _adjoints(
     problem: Problem, states: Tensor, times: list[float]
 ) -> Iterator[tuple[int, Tensor, Callable[[Tensor], Any]]]:
-    """From the last step to the first: its index, the adjoint at its start, and a way to add to that."""
+    """For each step, last first: its index, the adjoint at its start, and a way to add to that."""
 
     def pullback(k: int) -> Callable[[Tensor], Tensor]:
         with torch.enable_grad():

@@ -1,6 +1,6 @@
 """Linear drift and quadratic cost, recognised in plain functions and solved exactly.
 
-With z = (x, 1), let f = F z, running = ½ z′Q z, terminal = ½ z′G z and D = σσ′. Then V = ½ z′P z + k,
+With z = (x, 1), let f = Fz, running = ½ z′Qz, terminal = ½ z′Gz and D = σσ′. Then V = ½ z′Pz + k,
 
     −Ṗ = F′P + PF − PDP + Q,    −k̇ = ½ tr DP,    u = −σ′P z.
 
