@@ -101,6 +101,27 @@ def test_each_label_is_bridged_to_itself(tmp_path):
         db.fit(cells[day == 0], cells[(day == 1) & (kind == "b")], label="kind")
 
 
+def test_labels_keep_their_shares_at_each_time_and_rows_their_own_starts(tmp_path):
+    day = np.repeat([0, 1, 2], 200)
+    kind = np.where(np.arange(600) % 10 < np.array([9, 5, 1])[day], "a", "b")
+    cells = pd.DataFrame({"day": day, "kind": kind, "size": day + torch.randn(600).numpy()})
+    db.fit(cells, time="day", label="kind", sigma=1, steps=10, seed=0).save(tmp_path)
+    model = db.load(tmp_path)
+    shares = [(model.sample(500, at, seed=0)["kind"] == "a").mean() for at in (0, 1.5, 2)]
+    assert shares == pytest.approx([0.9, 0.3, 0.1], abs=0.01)
+    assert model.transport(cells[day < 2], seed=0)["size"].mean() == pytest.approx(2, abs=0.3)
+    assert db.plot.paths(model).axes
+
+
+@pytest.mark.filterwarnings("ignore:The model does not match")
+def test_known_pairs_take_labels_and_more_columns_than_rows():
+    x0, kind = torch.randn(60, 80), torch.arange(60) % 2
+    model = db.fit(x0, torch.randn(60, 80), label=(kind, kind), paired=True, steps=10, seed=0)
+    assert float(model.given(1).transport(torch.randn(200, 80), seed=0).std()) == pytest.approx(
+        1, abs=0.2
+    )
+
+
 def test_a_continuous_context_shifts_the_bridge():
     c0, c1 = 2 * torch.rand(2, 2000, 1) - 1
     x0, x1 = torch.randn(2000, 1) / 2 + c0, torch.randn(2000, 1) / 2 - 2 * c1
@@ -115,7 +136,7 @@ def test_a_continuous_context_shifts_the_bridge():
 
 @pytest.mark.filterwarnings("ignore:The model does not match")  # it is barely trained
 def test_two_folders_of_images_are_bridged(tmp_path):
-    for name, rows in (("top", slice(8)), ("bottom", slice(8, 16))):
+    for name, rows in (("top", slice(8)), ("bottom", slice(4, 16))):
         (tmp_path / name).mkdir()
         for k in range(30):
             image = np.zeros((16, 16), np.uint8)
@@ -124,7 +145,7 @@ def test_two_folders_of_images_are_bridged(tmp_path):
     model = db.fit(tmp_path / "top", tmp_path / "bottom", sigma=10, steps=120, seed=0)
     assert isinstance(model.process.pieces[0].network, db.nn.UNet)
     made = model.transport(tmp_path / "top", seed=0)
-    assert abs(made[:, :8].mean()) < 10
+    assert abs(made[:, :4].mean()) < 10
     assert np.corrcoef(made[:, 8:].mean((1, 2)), np.arange(30))[0, 1] > 0.9
 
 

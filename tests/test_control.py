@@ -56,6 +56,43 @@ def test_riccati_takes_offsets_changing_terms_and_noise_in_one_coordinate():
     assert abs(paid.value - float(steer.value(X, 1))) < 4 * paid.stderr
 
 
+def test_a_steep_cost_is_simulated_stably():
+    steer = db.solvers.control(
+        db.Brownian(1), db.Cost(terminal=lambda x: 1e6 * (x[:, 0] - 1) ** 2), [0.0]
+    )
+    assert float((steer.sample(2000, seed=0) - 1).std()) == pytest.approx(2e6**-0.5, rel=0.1)
+
+
+def test_an_unstable_system_is_held_by_the_steady_gain():
+    cost = db.Cost(running=lambda x, t: x[:, 0] ** 2)
+    steer = db.solvers.control(db.Diffusion(lambda x, t: 3 * x), cost, [1.0], (0, 10))
+    assert float(steer.control([[1.0]], 0)) == pytest.approx(-3 - 11**0.5, rel=1e-6)
+
+
+@pytest.mark.parametrize("method", ["riccati", "grid"])
+def test_a_cost_that_lasts_a_moment_is_seen(method):
+    # It weighs 100 × 0.01 = 1, at a time when the free state is N(0, ½).
+    cost = db.Cost(running=lambda x, t: 100 * x[:, 0] ** 2 * ((t - 0.5).abs() < 0.005))
+    steer = db.solvers.control(db.Brownian(1), cost, [0.0], method=method)
+    assert float(steer.value([[0.0]], 0)) == pytest.approx(math.log(2) / 2, rel=0.1)
+
+
+def test_the_grid_finds_a_far_reward_and_knows_where_nothing_is_allowed():
+    steer = db.solvers.control(
+        db.Brownian(1), db.Cost(terminal=lambda x: 1e2 * (x[:, 0] < 8)), [0.0]
+    )
+    assert float(steer.value([[0.0]], 0)) == pytest.approx(-norm.logsf(8), rel=1e-3)
+    forbidding = db.Cost(terminal=lambda x: 1 / (x[:, 0] > 1))
+    steer = db.solvers.control(db.Diffusion(sigma=lambda t: t), forbidding, [0.0])
+    assert steer.value([[0.0]], 1) == math.inf
+    assert steer.control([[0.0]], 0) == 0
+    blind = db.solvers.control(
+        db.Brownian(0.1), forbidding, [0.0], method="path integral", paths=64
+    )
+    with pytest.warns(db.DriftbridgeWarning, match="collapsed"):
+        blind.control([[0.0]], 0)
+
+
 def test_a_bump_that_only_the_optimal_paths_meet_is_not_taken_for_a_quadratic():
     cost = db.Cost(
         lambda x, t: 5.0 * ((x[:, 0] - 6).abs() < 0.3), lambda x: 4 * (x[:, 0] - 9).square()
@@ -72,7 +109,7 @@ def test_each_network_learns_the_regulator_from_a_spread_of_starts(method, toler
         db.Normal([0.5, 0], 0.5),
     )
     exact = db.solvers.control(reference, BOWL, start)
-    steer = db.solvers.control(reference, BOWL, start, method=method, steps=500, seed=0)
+    steer = db.solvers.control(reference, BOWL, start, method=method, steps=800, seed=0)
     x = exact.sample(500, 0.5, seed=0)
     assert relative(steer.control(x, 0.5), exact.control(x, 0.5)) < tolerance
     assert (steer.value(x[:4], 0.5) - exact.value(x[:4], 0.5)).abs().max() < 0.03
@@ -158,6 +195,8 @@ def test_the_plain_cost_of_a_control():
     cost = db.Cost(terminal=lambda x: x[:, 0] ** 2)
     found = db.expected_cost(db.Brownian(0.5), cost, [0.0], control=lambda x, t: 2 + 0 * x, seed=0)
     assert abs(found.value - 3.25) < 4 * found.stderr < 0.05
+    with pytest.raises(db.InputError, match="control must have shape"):
+        db.expected_cost(db.Brownian(0.5), cost, [0.0, 0], control=lambda x, t: x[:, :1])
 
 
 @pytest.mark.parametrize(

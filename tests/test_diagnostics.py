@@ -47,6 +47,11 @@ def test_the_probability_flow_has_the_marginals_and_gives_the_likelihood(name):
         assert (process.log_prob(end, at, tol=1e-6) - truth).abs().max() < 1e-3
 
 
+def test_a_source_that_is_not_the_bridges_own_has_no_likelihood():
+    with pytest.raises(db.InputError, match="not the one"):
+        db.Process(BRIDGES["ou"].field, TARGET).log_prob(TARGET.mean[None])
+
+
 def test_a_learned_bridge_has_a_likelihood_once_its_source_has_a_density():
     bridge = db.solvers.neural(
         SOURCE.sample(3000, 0), TARGET.sample(3000, 1), db.Brownian(0.8), steps=20, seed=0

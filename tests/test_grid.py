@@ -183,6 +183,11 @@ def test_fokker_planck_follows_a_rotation_exactly_enough():
         assert relative(moments(law)[1], cov) < 1e-3
 
 
+def test_fokker_planck_spreads_a_narrow_start():
+    law = db.fokker_planck(db.Normal(tensor([0]), 1e-4), db.Brownian(1))[-1]
+    assert float(moments(law)[1]) == pytest.approx(1.0001, rel=1e-4)
+
+
 def test_fokker_planck_settles_to_boltzmann_and_widens_its_box():
     law = db.fokker_planck(
         np.ones(64), db.Diffusion(lambda x, t: x - x**3, 1), (0, 12), box=(-0.5, 0.5)
@@ -207,6 +212,14 @@ def test_fokker_planck_settles_to_boltzmann_and_widens_its_box():
         ((lambda x: x, RIGHT), db.Brownian(1), {"box": (-9, 9)}, "not negative"),
         ((lambda x: x * x, RIGHT), db.Brownian(1), {}, "needs box="),
         ((torch.randn(500), RIGHT), db.Brownian(1), {"box": (-9, 9)}, "could be samples"),
+        ((torch.rand(900, 5),) * 2, db.Brownian(1), {}, "could be samples"),
+        ((LEFT, RIGHT), db.Brownian(1), {"steps": 20_000}, "at most 16,384"),
+        (
+            (torch.distributions.Normal(0, 0.001), RIGHT),
+            db.Brownian(1),
+            {"shape": 99},
+            "too coarse",
+        ),
         ((LEFT, TARGET), db.Brownian(1), {}, "1 and 2 dimensions"),
         ((db.Normal.standard(4),) * 2, db.Brownian(1), {}, "at most 3 dimensions"),
         ((SOURCE, TARGET), db.Brownian(1), {"shape": 100_000}, "too large"),

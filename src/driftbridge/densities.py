@@ -121,6 +121,7 @@ class Outline:
             check_dimension(drawn.shape[1])
             low, high = drawn.quantile(torch.tensor([1e-4, 1 - 1e-4]).double(), 0)
             self.box = torch.stack([1.25 * low - 0.25 * high, 1.25 * high - 0.25 * low], 1)
+            self.detail = drawn.quantile(torch.tensor([0.16, 0.84]).double(), 0).diff(dim=0)[0] / 2
             self._weigh = self._integrated
         else:
             self._function, self.law, self._weigh = law, None, self._sampled
@@ -257,7 +258,10 @@ def _recognise(value: Any, name: str, box: Any) -> Any:
     array = as_real(value, name)
     if array.ndim == 2 and array.shape[1] <= 3:
         return as_marginal(array, name)
-    rough = array.ndim == 1 and len(array) > 50 and array.diff().square().mean() > 1.5 * array.var()
+    tall = array.ndim == 1 or (array.ndim == 2 and len(array) > 4 * array.shape[1])
+    rough = (
+        tall and len(array) > 50 and array.diff(dim=0).square().mean() > 1.5 * array.var(0).mean()
+    )
     if rough or (array.ndim == 1 and box is None) or (array.ndim == 2 and array.min() < 0):
         raise InputError(
             f"{name} could be samples or the values of a density. Pass db.Points(x) for samples, "
@@ -266,10 +270,12 @@ def _recognise(value: Any, name: str, box: Any) -> Any:
     return Density(array, box)
 
 
-def lay_grid(outlines: Sequence[Outline], box: Any, shape: Any, widest: float) -> Grid:
+def lay_grid(
+    outlines: Sequence[Outline], box: Any, shape: Any, widest: float, reach: float = 0
+) -> Grid:
     """The grid that was asked for, or one that holds and resolves the marginals.
 
-    By default its cells are at most `widest`.
+    By default its cells are at most `widest`, and it reaches at least `reach` from its middle.
     """
     known = [outline.box for outline in outlines if outline.box is not None]
     if len({len(each) for each in known}) > 1:
@@ -279,7 +285,8 @@ def lay_grid(outlines: Sequence[Outline], box: Any, shape: Any, widest: float) -
     if box is None:
         sides = torch.stack(known)
         low, high = sides[:, :, 0].amin(0), sides[:, :, 1].amax(0)
-        spare = torch.where(high > low, 0, widest)
+        spare = (max(reach, widest) - (high - low) / 2).clamp(min=0)
+        spare = 0 * spare if any(each.own for each in outlines) else spare
         box = torch.stack([low - spare, high + spare], 1)
     if shape is not None:
         return Grid(box, shape)

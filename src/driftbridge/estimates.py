@@ -22,7 +22,7 @@ from driftbridge.numerics.progress import tracked
 from driftbridge.numerics.random import Seed, as_generator, as_integer
 from driftbridge.process import Process
 from driftbridge.references import Diffusion
-from driftbridge.rollouts import MOST_STEPS, Control, Problem, Rollout
+from driftbridge.rollouts import MOST_STEPS, Control, Problem, Rollout, check_finite
 
 LEAST_ESS = 30
 HEAVY_TAIL = 0.7
@@ -207,6 +207,7 @@ def expected_cost(
         def push(x: Tensor, t: Tensor) -> Tensor:
             if latest[0] is not x:  # the drift and the cost ask at the same state
                 latest[:] = x, steer(x, min(max(float(t), first), last - 1e-9 * (last - first)))
+                check_finite(latest[1], x, float(t), "control", reference.gather(x).shape)
             return latest[1]
 
         def drift(x: Tensor, t: Tensor) -> Tensor:
@@ -214,15 +215,10 @@ def expected_cost(
                 push(x, t), x
             )
 
-        sigma = (
-            reference.matrix
-            if reference.matrix is not None
-            else lambda t: reference.noise(float(t))
-        )
         paid = Cost(
             lambda x, t: cost.rate(x, float(t)) + push(x, t).square().sum(1) / 2, cost.terminal
         )
-        problem = Problem(Diffusion(drift, sigma), paid, problem.source, problem.times)
+        problem = Problem(Diffusion(drift, problem.sigma), paid, problem.source, problem.times)
 
     def estimate(steps: int) -> tuple[ExpectedCost, float, float, float]:
         fine, coarse, _, order = _coupled(problem, None, n, steps, seed)
@@ -325,10 +321,14 @@ def _gradient(
     reference, knots = problem.reference, problem.knots(steps)
     variances = [reference.added(*knots[k : k + 2]) for k in range(steps)]
     eye, whole = torch.eye(problem.size).to(problem.some), sum(variances)
-    h, parts = 0.02 * problem.noise, []
+    # Each nudge is small beside the noise that must take it back.
+    sizes, parts = (
+        (0.02 * whole**0.5 / reference.unspread(eye).norm(dim=1)).clamp(max=0.02 * problem.noise),
+        [],
+    )
     for paths in batches(problem, control, n, steps, as_generator(seed, eye.device, knots[0])):
         moved, logs = reference.unspread(torch.stack(paths.kicks).sum(0)).double(), []
-        for nudge in torch.cat([h * eye, -h * eye])[:, None]:
+        for nudge in torch.cat([sizes.diag(), -sizes.diag()])[:, None]:
             shift = reference.unspread(nudge)
             back = reference.spread(shift, nudge) / whole
             kicks = [
@@ -342,11 +342,10 @@ def _gradient(
         parts.append(torch.stack(logs))
     each = [Weights(logs) for logs in torch.cat(parts, 1)]
     pairs = list(zip(each[: len(eye)], each[len(eye) :], strict=True))
-    slopes = [(up.log_mean - down.log_mean) / (2 * h) for up, down in pairs]
-    errors = [
-        math.inf
-        if up.collapsed
-        else float((up.relative - down.relative).std()) / (2 * h * math.sqrt(n))
-        for up, down in pairs
-    ]
-    return eye.new_tensor(slopes), eye.new_tensor(errors)
+    slopes = eye.new_tensor([up.log_mean - down.log_mean for up, down in pairs])
+    errors = eye.new_tensor([float((up.relative - down.relative).std()) for up, down in pairs])
+    errors[[up.collapsed or down.collapsed for up, down in pairs]] = math.inf
+    min(each, key=lambda weights: (not weights.collapsed, weights.ess)).check(
+        "Nor has its gradient."
+    )
+    return slopes / (2 * sizes), errors / (2 * sizes * math.sqrt(n))

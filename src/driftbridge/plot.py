@@ -36,7 +36,7 @@ class _View:
     ) -> None:
         self.generator, names = as_generator(seed), None
         self.made: dict[float, Tensor] = {}
-        self.population: Callable[[int, torch.Generator], Process] = lambda *_: self.process
+        self.population: Callable[..., Process] = lambda *_: self.process
         self.decode: Callable[[Tensor], Tensor] = lambda x: x.cpu().double().flatten(1)
         if isinstance(subject, Model):
             self.process, self.observed, schema = subject.process, subject.observed, subject.schema
@@ -64,7 +64,7 @@ class _View:
 
     def sample(self, n: int, t: float | None = None) -> Tensor:
         """n of the model's states."""
-        return self.population(n, self.generator).sample(n, t, seed=self.generator)
+        return self.population(n, self.generator, t).sample(n, t, seed=self.generator)
 
     def flat(self, x: Tensor) -> np.ndarray:
         """States as points in one or two dimensions."""
@@ -144,13 +144,13 @@ def paths(
     """n paths over the whole span, coloured by time, above the observed rows."""
     view = _View(subject, data, seed)
     (start, *_, stop), n = view.process.times, 6 if view.is_image else n
-    x = (
-        subsample(view.observed[start], n, view.generator)
-        if start in view.observed
-        else view.sample(n, start)
-    )
+    process = view.population(n, view.generator, start)
+    if start in view.observed and process is view.process:
+        x = subsample(view.observed[start], n, view.generator)
+    else:  # each start must be of the label that its path has
+        x = process.sample(n, start, seed=view.generator)
     times = np.linspace(start, stop, 11 if view.is_image else 61)
-    states = view.population(len(x), view.generator).paths(x, times, seed=view.generator)
+    states = process.paths(x, times, seed=view.generator)
     figure = Figure(figsize=(7, 4.4 if view.is_image else 5.2), dpi=130, layout="constrained")
     axes = figure.subplots()
     if view.is_image:

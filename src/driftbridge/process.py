@@ -195,7 +195,9 @@ class Process:
         """
         x = self.field.check(as_points(x))
         known = self.field.log_density(x, self.times[-1] if at is None else self.moment(at, "at"))
+        # A field knows its density only from its own source, so another one is refused.
         if known is not None and self.reference.sigma:
+            self._check_source()
             return summarise(x, known[:, None])
         start, change = self._flow(x, at, True, probes, as_generator(seed, x.device), options)
         return summarise(x, self._source_log_prob(start) + change)
@@ -257,6 +259,17 @@ class Process:
                 changes.append(change)
                 self.calls = max(self.calls, calls)
         return torch.cat(ends), torch.cat(changes)
+
+    def _check_source(self) -> None:
+        source: Any = self.sources[0]
+        if hasattr(source, "log_prob") and not isinstance(source, _Arrival):
+            x = source.sample(64, 0)
+            own = self.field.log_density(x, self.times[0])
+            if own is not None and not (own - source.log_prob(x)).abs().median() < 0.2:
+                raise InputError(
+                    "This source is not the one that the bridge was solved for, so the bridge's "
+                    "score, and with it the likelihood, does not apply."
+                )
 
     def _source_log_prob(self, x: Tensor) -> Tensor:
         return self.sources[0].log_prob(x.double())[:, None]  # type: ignore[union-attr]

@@ -26,7 +26,7 @@ from driftbridge.numerics.cpu import fast_layers
 from driftbridge.numerics.integrate import Kicks, Solution, march
 from driftbridge.numerics.random import as_generator, normal_like
 from driftbridge.numerics.tensors import as_real, as_span
-from driftbridge.references import Reference, as_reference
+from driftbridge.references import Diffusion, Reference, as_reference
 
 LEAST_STEPS, MOST_STEPS = 64, 4096
 CROWDING = 1.5
@@ -107,6 +107,15 @@ class Problem:
         gain = 1.0 if matrix is None else float(matrix.square().sum(1).mean())
         return math.sqrt(gain * self.reference.added(*self.times))
 
+    @property
+    def sigma(self) -> Any:
+        """The noise as `Diffusion` takes it, to give it another drift."""
+        reference = self.reference
+        if reference.matrix is not None:
+            return reference.matrix
+        steady = len({float(reference.noise(t)) for t in self.knots(16)}) == 1
+        return reference.noise(self.times[0]) if steady else lambda t: reference.noise(float(t))
+
     def knots(self, steps: int, start: float | None = None) -> list[float]:
         """The times of this many steps, from `start` (the first time) to the last."""
         first, last = self.times[0] if start is None else start, self.times[1]
@@ -116,11 +125,16 @@ class Problem:
     @cached_property
     def pilot(self) -> tuple[int, Tensor]:
         """Steps that are short beside the drift's time scale, and uncontrolled paths on them."""
-        steps, generator, free = (
-            LEAST_STEPS,
-            as_generator(0, self.some.device),
-            Problem(self.reference, Cost(), self.source, self.times),
-        )
+        steps, generator, reference = LEAST_STEPS, as_generator(0, self.some.device), self.reference
+
+        def held(x: Tensor, t: Tensor) -> Tensor:
+            """An unstable system's free paths stop far out, since it is there to be steered."""
+            return torch.where(
+                x.abs().amax(1, keepdim=True) < 1e-4 * self._bound, reference.drift(x, float(t)), 0
+            )
+
+        tame = Diffusion(held if reference.drifts else None, self.sigma)
+        free = Problem(tame, Cost(), self.source, self.times)
         while True:
             needed, knots = 2 * steps, self.knots(steps)
             with suppress(*[NumericalError] * (steps < MOST_STEPS)):
@@ -166,7 +180,7 @@ class Problem:
                 self._check_bounded(x, start)
                 with fast_layers(x):
                     u = control(x, start)
-                _check_finite(u, x, start, "control", like.shape)
+                check_finite(u, x, start, "control", like.shape)
                 shifted = noise.add(u, alpha=root)
                 ratio.sub_((u * (noise + shifted)).sum(1), alpha=root / 2)
             found[0].append(reference.spread(shifted, x) * math.sqrt(reference.added(start, stop)))
@@ -191,7 +205,7 @@ class Problem:
             slope = reference.drift(x, t)
             if reference.drifts and not slope.sum().isfinite():
                 self._check_bounded(x, t)
-                _check_finite(slope, x, t, "drift", x.shape)
+                check_finite(slope, x, t, "drift", x.shape)
             if running:
                 self._check_bounded(x, t)
             return (slope, self.cost.rate(x, t)) if running else (slope,)
@@ -218,7 +232,8 @@ class Problem:
             )
 
 
-def _check_finite(value: Tensor, x: Tensor, t: float, name: str, shape: Sequence[int]) -> None:
+def check_finite(value: Tensor, x: Tensor, t: float, name: str, shape: Sequence[int]) -> None:
+    """Refuse what a user's function returned, naming the time and the state."""
     if value.shape != tuple(shape):
         raise InputError(
             f"At t = {t:g}, the {name} must have shape {tuple(shape)}, not {tuple(value.shape)}."

@@ -62,12 +62,12 @@ class Option:
         )
         self.reference.check_span(*self.times)
         noise = self.reference.added(*self.times) ** 0.5
-        box = [(float(logs.min()) - noise, float(logs.max()) + noise)]
+        box = [(float(logs.min()) - 2 * noise, float(logs.max()) + 2 * noise)]
         probes = torch.linspace(box[0][0] - 30 * noise, box[0][1] + 30 * noise, 2**16).double()[
             :, None
         ]
         costs = _parts(lambda x: payoff(x[:, 0].exp()), r, probes)
-        start = logs.mean()[None]
+        start, self._range = logs.mean()[None], box[0]
         self._parts = {
             sign: solvers.control(self.reference, cost, start, self.times, method="grid", box=box)
             for sign, cost in costs.items()
@@ -76,18 +76,24 @@ class Option:
 
     def price(self, spot: Any, t: float = 0.0) -> Tensor:
         """At each spot, at time t."""
-        x = _logs(spot)
-        return sum(
-            sign * (-part.value(x.view(-1), t)).exp() for sign, part in self._parts.items()
-        ).view(x.shape)  # type: ignore[union-attr]
+        return self._read(spot, t)[0]
 
     def delta(self, spot: Any, t: float = 0.0) -> Tensor:
         """∂ price / ∂ spot."""
-        x, total = _logs(spot), torch.zeros(())
+        return self._read(spot, t)[1]
+
+    def _read(self, spot: Any, t: float) -> tuple[Tensor, Tensor]:
+        x, price, delta = _logs(spot), torch.zeros(()), torch.zeros(())
+        if x.min() < self._range[0] or x.max() > self._range[1]:
+            low, high = map(math.exp, self._range)
+            raise InputError(
+                f"This option was solved for spots from {low:.4g} to {high:.4g}. For others, "
+                "give it spot=(low, high)."
+            )
         for sign, part in self._parts.items():
-            value, slope = part.field.ahead(part.field.check(x.view(-1, 1)), part.moment(t))  # type: ignore[operator]
-            total = total + sign * value.exp() * slope[:, 0]
-        return total.view(x.shape) / x.exp()
+            logs, slope = part.field.ahead(x.view(-1, 1), part.moment(t))  # type: ignore[operator]
+            price, delta = price + sign * logs.exp(), delta + sign * logs.exp() * slope[:, 0]
+        return price.view(x.shape), delta.view(x.shape) / x.exp()
 
 
 class Basket(NamedTuple):

@@ -19,6 +19,7 @@ from driftbridge.marginals import Labelled, Normal, Points
 from driftbridge.numerics.linalg import covariance
 from driftbridge.numerics.random import permutation, subsample
 from driftbridge.numerics.tensors import is_image
+from driftbridge.potentials.mixture import MixtureField
 from driftbridge.process import Process
 from driftbridge.references import Brownian
 from driftbridge.solvers.closed_form import bridge_plan
@@ -61,7 +62,8 @@ def bridge(span: Span, method: str | None, generator: Generator) -> Process:
         raise InputError(f"method={method!r} takes no {need}. Leave out one or the other.")
     else:
         process, reason = METHODS[method](span, generator), "The method was given."
-    process.transport(span.clouds[1][:1], *span.times[::-1], seed=0)  # fits what was left for later
+    if isinstance(process.field, MixtureField):
+        process.field.potential(backward=True)  # it is fitted on first use, and joins the report
     source = process.source
     if not isinstance(source, Normal):
         rows = subsample(torch.arange(len(span.clouds[0])), MOST_KEPT, generator)
@@ -104,7 +106,8 @@ def _best(span: Span, generator: Generator) -> tuple[Process, str]:
         f"held-out rows a side, {method} beat {behind} nats a path."
     )
     if method == "grid":
-        return _grid(span, generator, shape=tried["grid"].report["shape"]), reason
+        with suppress(DriftbridgeError):  # the held-out rows may widen its box too far
+            tried["grid"] = _grid(span, generator, shape=tried["grid"].report["shape"])
     return first if method == "mixture" else tried[method], reason
 
 

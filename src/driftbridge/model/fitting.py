@@ -121,6 +121,8 @@ def fit(
             "sigma_reason": reason,
             "paired": bool(paired),
         }
+        if contexts and schema.labels and schema.labels.classes:
+            chosen["classes"] = [context.bincount().tolist() for context in contexts]
     scored = max(64, min(SCORED, 2**18 // len(schema.active)))
     some = [subsample(torch.arange(x.shape[0]), scored, generator) for x in clouds]
     observed = {t: x[rows] for t, x, rows in zip(times, clouds, some, strict=True)}

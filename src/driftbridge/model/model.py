@@ -80,13 +80,23 @@ class Model:
         process = self.process.given(self.schema.labels.bind(label), guidance, interval)
         return Model(process, self.schema, self.report)
 
-    def population(self, n: int, generator: Generator) -> Process:
-        """The process for n new rows. With no label given, classes come as often as they did."""
-        labels = self.schema.labels
-        if labels is None or labels.counts is None or _is_given(self.process):
-            return self.process
-        n = checks.count(n, "n", most=MOST_VALUES // 8)
-        return self.process.given(resample(torch.tensor(labels.counts), n, generator))
+    def population(self, n: int, generator: Generator, at: float | None = None) -> Process:
+        """The process for n new rows at time `at`. With no label given, each row draws its own.
+
+        Classes come as often as they did: in a bridge, between the shares of the nearest snapshots.
+        """
+        labels, process = self.schema.labels, self.process
+        if labels is None or _is_given(process):
+            return process
+        n, at = checks.count(n, "n", most=MOST_VALUES // 8), self.times[-1] if at is None else at
+        if labels.counts is None:
+            source = process.sources[max(sum(t < at for t in self.times[:-1]) - 1, 0)]
+            if not isinstance(source, Labelled):
+                return process
+            return process.given(source.context[resample(source.points.weights, n, generator)])
+        counts = np.array(self.report.get("classes") or [labels.counts] * len(self.times))
+        shares = [np.interp(at, self.times, each) for each in (counts / counts.sum(1)[:, None]).T]
+        return process.given(resample(torch.tensor(shares), n, generator))
 
     def sample(self, n: int, at: Any = None, *, seed: Seed = None, **options: Any) -> Any:
         """n new rows at time `at`, by default the last, in the form of the data that was fitted.
@@ -95,8 +105,9 @@ class Model:
         snapshot's own rows. Frames also get each row's label.
         """
         generator, schema = as_generator(seed), self.schema
-        process = self.population(n, generator)
-        states = process.sample(n, schema.clock.read(at, "at"), seed=generator, **options)
+        at = self._moment(at, "at", self.times[-1])
+        process = self.population(n, generator, at)
+        states = process.sample(n, at, seed=generator, **options)
         if self.report.get("sigma") == 0 and 1 < (distinct := len(states.unique(dim=0))) < n:
             warn(f"With sigma = 0 a row has one path, so only {distinct:,} of these rows differ.")
         rows = schema.dress(schema.decode(states))
@@ -181,7 +192,10 @@ class Model:
             )
         for t in np.unique(starts):
             chosen = torch.from_numpy(starts == t)
-            states[chosen] = process.transport(states[chosen], t, stop, seed=seed, **options)
+            piece, part = process.pieces[0], process
+            if isinstance(piece, Given) and len(piece.context) == len(states):
+                part = process.given(piece.context[chosen], piece.guidance, piece.interval)
+            states[chosen] = part.transport(states[chosen], t, stop, seed=seed, **options)
         return _like(rows, table, self._moved(table, places, schema.decode(states, values), stop))
 
     def paths(

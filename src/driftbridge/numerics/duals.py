@@ -142,7 +142,7 @@ def choose(
         room = min(rows / max(12, 2 * d * full), MOST_PARAMETERS / size)
         return [count] if count else [each for each in COUNTS if each <= max(room, 1)]
 
-    able = rows > 2 * d and d * d <= 2 * MOST_PARAMETERS
+    able = rows > 2 * d and d * d <= MOST_PARAMETERS * min(2, 32 / (count or 1))
     if full is None and d <= ALWAYS_FULL and rows >= 50 * d:
         full = True
     if full is not None or not able or d == 1:

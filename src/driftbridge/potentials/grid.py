@@ -189,10 +189,16 @@ class GridField(Steered):
         if self.behind is None:
             return None
         x = x.double()
-        logs = self.ahead(x, t)[0] + self.behind(x, t)[0]
-        # Tables slope on where there is nothing, to lead paths out, but the density there is 0.
-        if t in self.times:
-            grid, table = self.potential(t == self.times[0]).logs_at(t)
+        return self._logs(x, t, False) + self._logs(x, t, True)
+
+    def value(self, x: Tensor, t: float) -> Tensor:
+        return -self._logs(x.double(), t, False)
+
+    def _logs(self, x: Tensor, t: float, backward: bool) -> Tensor:
+        """Tables slope on where there is nothing, to lead paths out, but there φ is really 0."""
+        logs = self.potential(backward)(x, t)[0]
+        if t == self.times[0 if backward else -1]:
+            grid, table = self.potential(backward).logs_at(t)
             empty = table.flatten().to(x.device)[grid.stencil(x, 0)[0][:, 0]] < NOTHING / 2
             logs = logs.masked_fill(empty | grid.outside(x), -math.inf)
         if self.cost is not None:

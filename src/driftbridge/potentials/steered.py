@@ -64,5 +64,11 @@ class Steered(Derived):
 
         return by_time(motion, x, t)
 
+    def control(self, x: Tensor, t: Time) -> Tensor:
+        def steer(x: Tensor, t: float) -> Tensor:
+            return self.potential(False)(x.flatten(1).double(), t)[1] * self.reference.noise(t)
+
+        return by_time(steer, x, t).reshape(x.shape).to(x.dtype)
+
     def value(self, x: Tensor, t: float) -> Tensor:
         return -self.potential(False)(x.flatten(1).double(), t)[0]

@@ -79,7 +79,7 @@ def grid(
             masses = [outline.masses(cells) for outline in outlines]
             field, report = _linear(cells, masses, Pinned(reference, times), tol)
         else:
-            cells = lay_grid(outlines, box, shape, noise / 6)
+            cells = lay_grid(outlines, box, shape, noise / 6, 2 * noise)
             while True:
                 masses = [outline.masses(cells) for outline in outlines]
                 try:
@@ -90,9 +90,7 @@ def grid(
                 except TooCoarse as coarse:
                     if shape is not None:
                         raise
-                    cells = Grid(
-                        cells.box, [n * min(math.ceil(coarse.factor), 3) for n in cells.shape]
-                    )
+                    cells = Grid(cells.box, [n * coarse.factor for n in cells.shape])
             report["kl"] = field.kl()
     report = {"solver": "grid", "shape": field.cells.shape, "box": field.cells.box} | report
     return Process(field, outlines[0].law or Density(masses[0], cells.box), report)

@@ -54,11 +54,12 @@ class Partner:
             """The slopes, and each row's residual had it been left out."""
             gains = sizes / (sizes**2 + penalty)
             slopes, leverage = right.T @ (gains[:, None] * seen), left.square() @ (gains * sizes)
-            return slopes, (values - z @ slopes) / (1 - leverage - 1 / len(z)).clamp(min=1e-6)[
+            return slopes, (values - z @ slopes) / (1 - leverage - 1 / len(z)).clamp(min=1e-12)[
                 :, None
             ]
 
-        fits = (ridge(len(z) * 10.0**power) for power in (-12, -4, -3, -2, -1, 0, 1, 3))
+        powers = (-12, -4, -3, -2, -1, 0, 1, 3)[len(z) < 2 * z.shape[1] + 2 :]  # or it interpolates
+        fits = (ridge(len(z) * 10.0**power) for power in powers)
         slopes, rest = min(fits, key=lambda fit: float(y.weights @ fit[1].square().sum(1)))
         spread = float(rest.abs().max())
         cloud = Points((rest / (spread or 1)).float(), y.weights)

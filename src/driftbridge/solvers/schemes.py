@@ -68,6 +68,8 @@ class Scheme:
 
     def refinements(self, steps: int | None) -> list[int]:
         """The counts of steps to try. The last is the most that the grid can take."""
+        if steps is not None:
+            checks.count(steps, "steps", most=MOST_STEPS)
         cells = self.reference.added(self.times[0], self.times[-1]) / self.grid.spacing**2
         # Sharing out the flow adds a quarter of a cell², which a step's noise must cover.
         most = math.floor(4 * float(cells.min())) if self.reference.drifts else MOST_STEPS
@@ -76,7 +78,7 @@ class Scheme:
                 self.grid, self.reference, math.sqrt(max(steps or 0, 16) / 4 / cells.min())
             )
         if steps is not None:
-            return [checks.count(steps, "steps", most=MOST_STEPS)]
+            return [steps]
         # At one cell² a step, mass moves only between neighbours, and no wall can be jumped.
         most = min(most, max(math.ceil(float(cells.max())), 4 * LEAST_STEPS), MOST_STEPS)
         if self.cost is None:  # and a smooth problem is better served by wider, Gaussian steps
@@ -84,7 +86,26 @@ class Scheme:
         if not self.blocked().any():
             most = min(most, max(MOST_WORK // self.grid.size, 2 * LEAST_STEPS))
         counts = [LEAST_STEPS * 2**k for k in range(11)]
-        return [*(count for count in counts if 1.4 * count < most), most]
+        least = self._least_for_cost(counts)
+        return [*(count for count in counts if least <= count < most / 1.4), most]
+
+    def _least_for_cost(self, counts: list[int]) -> int:
+        """Steps that see a cost which comes and goes. Two counts that miss it would agree."""
+        if self.cost is None:
+            return 0
+        points = self.grid.points()[:: max(1, self.grid.size // 61)]
+        times = np.linspace(self.times[0], self.times[-1], 513).tolist()
+        paid = torch.stack([self.cost.rate(points, t) for t in times]) * (times[-1] - times[0])
+        paid = paid.clamp(max=1e6)
+        whole = paid[1::2].mean(0)
+        seen = (
+            n
+            for n in counts[:4]
+            if (
+                (paid[256 // n :: 512 // n].mean(0) - whole).abs() <= 0.01 * (1 + whole.abs())
+            ).all()
+        )
+        return next(seen, 512)
 
     def refine(
         self,
@@ -118,7 +139,7 @@ class Scheme:
 
 
 class TooCoarse(InputError):
-    """The cells must be `factor` times narrower."""
+    """The cells must be narrower. `factor` is how many times to divide them for the next try."""
 
     def __init__(self, grid: Grid, reference: Reference, factor: float) -> None:
         needed = " × ".join(f"{math.ceil(count * factor):,}" for count in grid.shape)
@@ -126,7 +147,7 @@ class TooCoarse(InputError):
             f"A grid of {grid} is too coarse for the noise of {reference}: it takes about {needed} "
             "cells. Raise shape or sigma."
         )
-        self.factor = factor
+        self.factor = min(max(math.ceil(factor), 2), 3)
 
 
 def widenings(
@@ -168,8 +189,8 @@ def at_edges(tables: Sequence[Tensor]) -> list[float]:
     """For each side of the box, the most mass that any of these tables has in its outer cells."""
     return [
         max(float(table.movedim(axis, 0)[side].sum()) for table in tables)
-        for axis in range(tables[0].ndim)
-        for side in (slice(2), slice(-2, None))
+        for axis, count in enumerate(tables[0].shape)
+        for side in (slice(max(2, count // 50)), slice(-max(2, count // 50), None))
     ]
 
 
@@ -233,7 +254,7 @@ def fokker_planck(
         raise InputError("times must be two or more that rise: diffusion cannot be run backward.")
     reference = as_reference(reference, (times[0], times[-1]), "fokker_planck")
     noise, outline = reference.added(times[0], times[-1]) ** 0.5, Outline(density, "density", box)
-    grid = lay_grid([outline], box, shape, noise / 5)
+    grid = lay_grid([outline], box, shape, noise / 5, 4 * noise)
     for wider, (mass,), edges in widenings(grid, [outline.masses(grid)], 4 * noise):
 
         def evolve(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from driftbridge.errors import InputError
+from driftbridge.errors import InputError, warn
 from driftbridge.numerics.grids import NOTHING, Grid, as_box, check_dimension, log_of
 from driftbridge.numerics.splitting import Splitting
 from driftbridge.potentials.grid import GridField
@@ -44,7 +44,7 @@ def on_grid(
         )
     low, high = torch.cat([free, starts]).aminmax(dim=0)
     room = torch.minimum(3 * noise + 0 * low, (high - low) / 2)
-    sides, finer = torch.stack([low - room, high + room], 1), 1
+    sides, finer, lured = torch.stack([low - room, high + room], 1), 1, 0
     for _ in range(8):
         lengths = sides.diff()[:, 0]
         counts = torch.maximum(
@@ -56,16 +56,38 @@ def on_grid(
         except TooCoarse as coarse:
             if shape is not None:
                 raise
-            finer *= min(math.ceil(coarse.factor), 3)
+            finer *= coarse.factor
             continue
         if found is not None:
-            return found
+            edges = _lures(problem, found[0], low, high) if (lured := lured + 1) <= 2 else [0.0]
+            if not any(edges):
+                return found
         crowded = torch.tensor(edges).view(-1, 2) > EDGE / 10
         sides = sides + crowded * torch.tensor([-0.5, 0.5]) * lengths[:, None]
     raise InputError(
         f"No box up to {cells.box} holds the optimal paths. Either the cost is infinite on every "
         "path that the grid can weigh, or it rewards running away without limit."
     )
+
+
+def _lures(problem: Problem, field: GridField, low: Tensor, high: Tensor) -> list[float]:
+    """1 for each side beyond which a lower terminal cost might repay the journey, else 0."""
+    cells, final = field.cells, partial(problem.cost.final, t=problem.times[1])
+    width = cells.high - cells.low
+    frame = Grid(torch.stack([cells.low - width, cells.high + width], 1), CELLS[problem.size])
+    points = frame.points()[cells.outside(frame.points())]
+    try:
+        ends = final(points)
+    except InputError:  # the cost need not be defined so far out
+        return [0.0]
+    journey = (points - points.clamp(low, high)).square().sum(1) / (2 * problem.noise**2)
+    value = float(field.value(problem.some.double().cpu(), problem.times[0]).median())
+    better = points[(ends < final(cells.points()).min() - 1) & (ends + journey < value + 3)]
+    return [
+        float(beyond.any())
+        for k, x in enumerate(better.T)
+        for beyond in (x < cells.low[k], x > cells.high[k])
+    ]
 
 
 def _solve(
@@ -98,6 +120,12 @@ def _solve(
     splitting, first, error = scheme.refine(steps, solve, TOLS[problem.size], LEAST_STEPS)
     if max(edges) > EDGE:
         return None, edges
+    own = cells.stencil(problem.some.double().cpu(), 0)[0][:, 0]
+    if lost := float((first.flatten()[own] < NOTHING / 2).double().mean()):
+        warn(
+            f"From {lost:.0%} of the starts the cost is infinite, or over 690 above the least, "
+            "which the grid cannot weigh. The value and the control there are not right."
+        )
     check_lattice(
         scheme, splitting, torch.where(first > NOTHING / 2, log_of(mass) - first, NOTHING), last
     )

@@ -33,12 +33,17 @@ def estimated_value(
             for rows in _repeated(x, paths, knots)
         ]
     ).view(len(x), paths)
+    return _value(logs)
+
+
+def _value(logs: Tensor) -> Tensor:
+    """−log of each row's mean weight, with a warning if few of its paths count."""
     if poor := int((logs.softmax(1).square().sum(1).nan_to_num(1) > 0.1).sum()):
         warn(
-            f"At {poor:,} of {len(x):,} rows the value rests on under ten effective paths, and "
-            "may be far too high. The control is poor there; solve from a start near them."
+            f"The weights have collapsed at {poor:,} of {len(logs):,} rows, where under ten paths "
+            "count. What is estimated there may be far off; solve from a start near those rows."
         )
-    return math.log(paths) - logs.logsumexp(1)
+    return math.log(logs.shape[1]) - logs.logsumexp(1)
 
 
 class PathIntegral(Controlled):
@@ -47,6 +52,7 @@ class PathIntegral(Controlled):
     def __init__(self, problem: Problem, paths: int, steps: int, seed: int) -> None:
         super().__init__(problem.reference, problem.times, [problem.size])
         self.problem, self.paths, self.steps, self.seed = problem, paths, steps, seed
+        self.knots = problem.knots(steps)
 
     def steer(self, x: Tensor, t: float) -> Tensor:
         # At the end no step is left to weigh.
@@ -78,7 +84,7 @@ class PathIntegral(Controlled):
                 change = _smoothed(change, roots**2)
             plan = change if plan is None else plan + change
         assert plan is not None
-        return plan, math.log(self.paths) - logs.logsumexp(1)
+        return plan, _value(logs)
 
 
 def _following(plan: Tensor) -> Control:

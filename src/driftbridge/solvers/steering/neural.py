@@ -37,8 +37,8 @@ from driftbridge.solvers.steering.integral import estimated_value
 PATHS, GROUP, BATCH = 1024, 16, 1024
 STEPS, MORE = 3000, 3
 """Of training at first, and how many times as many follow if the weights are still uneven."""
-RATE = 3e-3
-SHARE, FAR, LEAST_WEIGHTED = 0.5, 0.1, 0.1
+RATE, FEEDBACK_RATE, FEEDBACK_GAIN = 5e-3, 3e-3, 10.0
+SHARE, FAR = 0.5, 0.2
 GOOD_ESS, POOR_ESS = 0.5, 0.01
 HEATS = (1, 1.5, 0.6, 2.2, 0.35, 3.3, 0.2, 5, 8)
 LEAST_ALIVE = 0.01
@@ -51,7 +51,7 @@ class Learned(Controlled):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, problem: Problem, steps: int, generator: Generator) -> None:
+    def __init__(self, problem: Problem, steps: int, smooth: bool, generator: Generator) -> None:
         super().__init__(problem.reference, problem.times, [problem.size])
         self.problem, self.knots, self.seed = problem, problem.knots(steps), as_integer(generator)
         free, matrix = problem.pilot[1].flatten(0, 1), problem.reference.matrix
@@ -62,10 +62,16 @@ class Learned(Controlled):
             + (free - free.mean(0)).std(0) / 4
             + 1e-3 * problem.noise,
         )
+        # Against a drift or a running cost, the control is mostly a strong linear feedback, which
+        # Adam would be slow to reach. Toward a terminal cost alone, it is mostly curves. And
+        # without `smooth` functions the targets are too noisy for any weight to hurry.
+        self.feedback = smooth and (problem.reference.drifts or problem.cost.running is not None)
         with borrowed_global_state(generator):
-            self.network = Steering(problem.size, 128 if problem.size <= 64 else 256).to(
-                free.device
-            )
+            self.network = Steering(
+                problem.size,
+                128 if problem.size <= 64 else 256,
+                FEEDBACK_GAIN if self.feedback else 1,
+            ).to(free.device)
         # With a noise matrix the network gives the slope of −V, which the noise then gathers.
         self.unit = (problem.times[1] - problem.times[0]) ** -0.5
         self.gains = (
@@ -104,13 +110,13 @@ def learned(
     problem: Problem, method: str, steps: int | None, time_steps: int | None, generator: Generator
 ) -> tuple[Learned, dict[str, Any]]:
     """Train by "adjoint" targets alone, "weighted" ones alone, or for "neural", their mix."""
-    field = Learned(problem, time_steps or problem.pilot[0], generator)
     smooth = method != "weighted" and _smooth(problem, generator)
     if method == "adjoint" and not smooth:
         raise InputError(
             "Adjoint matching needs a drift and costs that are finite, continuous and made of "
             "torch operations. Use method='weighted', or leave it out."
         )
+    field = Learned(problem, time_steps or problem.pilot[0], smooth, generator)
     teacher = _Teacher(field, smooth, method != "adjoint", generator)
     report: dict[str, Any] = {
         "time_steps": len(field.knots) - 1,
@@ -118,8 +124,7 @@ def learned(
     }
     report |= {"adjoint_share": teacher.share, "ess": (ess := teacher.judge())}
     if steps is None and ess < GOOD_ESS:
-        # Time steps bias the adjoint where wells are sharp, and only weights are free of that.
-        before, teacher.adjoint = copy.deepcopy(field.state_dict()), method == "adjoint"
+        before = copy.deepcopy(field.state_dict())
         more, better = teacher.teach(MORE * STEPS), teacher.judge()
         if better > ess:
             report |= {"more_training": more, "ess": (ess := better)}
@@ -150,7 +155,13 @@ class _Teacher:
             return ((self.field.run(inputs, clock) - target).square() * weight).mean()
 
         return asdict(
-            train(self.field, loss, steps, learning_rate=RATE, description="Learning the control")
+            train(
+                self.field,
+                loss,
+                steps,
+                learning_rate=FEEDBACK_RATE if self.field.feedback else RATE,
+                description="Learning the control",
+            )
         )
 
     def judge(self) -> float:
@@ -242,11 +253,10 @@ class _Teacher:
         controls, reference = torch.stack(paths.controls), self.problem.reference
         changes = (weights[:, None] - 1) * torch.stack(paths.noises) / lengths.sqrt()
         if self.adjoint and paths.cost.isfinite().all():
-            # Tempering shrinks the weighted target's signal by β. And far from the optimum,
-            # weights would only starve the network of the paths that it must learn to correct.
-            loud, shares = changes.square().mean(1) / self.beta**2, []
-            weights = weights if self.beta > FAR else torch.ones_like(weights)
-            floor = LEAST_WEIGHTED * (self.weighted and self.beta > FAR)
+            loud, shares = changes.square().mean(1), []
+            if self.field.feedback and self.beta < FAR:
+                # Weights would hide the paths that run away, which the feedback must learn from.
+                loud, weights = loud / self.beta**2, torch.ones_like(weights)
             inverse = None if reference.matrix is None else reference.matrix.pinverse()
             for k, slope, restart in _adjoints(self.problem, paths.states, times):
                 noise = reference.noise(times[k]) or 1.0
@@ -260,8 +270,7 @@ class _Teacher:
                     if self.weighted
                     else torch.ones_like(loud[k])
                 )
-                # Only weights can say how wells share the mass, so they keep part of their say.
-                changes[k] = change * share + changes[k] * (1 - share).clamp(min=floor)
+                changes[k].lerp_(change, share)
                 back = miss * (1 - share) / noise
                 restart(back if inverse is None else back @ inverse.to(back))
                 shares.append(share.mean())

@@ -17,14 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from driftbridge import checks
 from driftbridge.errors import InputError
 from driftbridge.fields import Controlled
-from driftbridge.numerics.linalg import spectral
 from driftbridge.numerics.random import as_generator, normal_like
 from driftbridge.rollouts import Problem
 
 MOST_SIZE = 256
-STEPS = 128
+STEPS, HALVINGS = 128, 5
 TOLERANCE = 2e-5
 """Within which a function must be its fit. It allows for functions that work in float32."""
 
@@ -41,17 +41,29 @@ class Quadratic(Controlled):
         moves = torch.cat([0 * self.eye[:1], self.eye, -self.eye, self.eye[self.pairs].sum(0)])
         self.probes = self.centre + self.unit * moves
         self._solved: dict[float, tuple[Tensor, Tensor]] = {}
-        self.at = lru_cache(1024)(self._at)
+        self._hamiltonian = lru_cache(16)(self._generator)
+        self.at = lru_cache(max(256, 2**24 // (problem.size + 8) ** 2))(self._at)
 
     def fits(self, x: Tensor, t: float) -> bool:
         """Whether the drift and the costs are their fits at these states."""
         cost, z = self.problem.cost, self._lifted(x)
-        found = [(self.reference.drift(x.double(), t), z @ self._linear(t)[:-1].T)]
+        linear = self._linear(t)[:-1]
+        found = [(self.reference.drift(x.double(), t), z @ linear.T, linear[:, -1].abs().max())]
         for function in (cost.rate, cost.final)[: 2 if t == self.times[1] else 1]:
-            found.append((function(x.double(), t), (z @ self._square(function, t) * z).sum(1) / 2))
+            square = self._square(function, t)
+            found.append(
+                (function(x.double(), t), (z @ square * z).sum(1) / 2, square[-1, -1].abs())
+            )
+        # Rounding in the differences grows with the distance from where they were taken.
+        blur = 2.4e-7 * (1 + float(z[:, :-1].abs().sum(1).max()) / self.unit) ** 2
         return all(
-            bool(((own - fit).abs() <= TOLERANCE * (fit.abs() + fit.abs().mean())).all())
-            for own, fit in found
+            bool(
+                (
+                    (own - fit).abs()
+                    <= TOLERANCE * (fit.abs() + fit.abs().mean()) + min(blur, 1e-3) * middle
+                ).all()
+            )
+            for own, fit, middle in found
         )
 
     def solve(self) -> None:
@@ -63,8 +75,34 @@ class Quadratic(Controlled):
         )
         steps = min(max(STEPS, math.ceil(growth * (t - start))), 2**15)
         for earlier in np.linspace(start, t, steps + 1)[-2::-1].tolist():
-            self._solved[earlier], t = self._step(t, earlier), earlier
+            self._reach(t, earlier, HALVINGS)
+            t = earlier
         self._knots = sorted(self._solved)
+
+    def stable_knots(self, steps: int) -> list[float]:
+        """At least that many steps, each so short that the feedback cannot overshoot in it."""
+        (start, stop), knots = self.times, [self.times[1]]
+        while knots[-1] > start:
+            gather, t = self.reference.gather, knots[-1]
+            bend = torch.linalg.matrix_norm(gather(gather(self.at(t)[0][:-1, :-1]).T), 2)
+            rate = max(2 * float(bend * self.reference.noise(t) ** 2), steps / (stop - start))
+            knots.append(max(t - max(1 / rate, 1e-12 * max(abs(t), stop - start)), start))
+            checks.count(len(knots), "The count of steps that so steep a cost needs", most=2**16)
+        return knots[::-1]
+
+    def _reach(self, later: float, t: float, halvings: int) -> None:
+        """Solve at t, and in between too if the coefficients change too fast for one step."""
+        whole, middle = self._step(later, t), (later + t) / 2
+        if halvings and not all(
+            self._hamiltonian(at).equal(self._hamiltonian(later)) for at in (middle, t)
+        ):
+            self._solved[middle] = self._step(later, middle)
+            halves = self._step(middle, t)
+            if (halves[0] - whole[0]).norm() > 1e-7 * halves[0].norm():
+                self._reach(later, middle, halvings - 1)
+                return self._reach(middle, t, halvings - 1)
+        self._solved[t] = whole
+        return None
 
     def steer(self, x: Tensor, t: float) -> Tensor:
         slope = self._lifted(x) @ self.at(t)[0][:, :-1]
@@ -100,7 +138,7 @@ class Quadratic(Controlled):
         trace = -h / 2 * (first + second)[: len(top), : len(top)].trace()
         return (matrix + matrix.T) / 2, constant + (volume + trace) / 2
 
-    def _hamiltonian(self, t: float) -> Tensor:
+    def _generator(self, t: float) -> Tensor:
         drift, noise = self._linear(t), self.reference.gather(self.eye) * self.reference.noise(t)
         diffusion = torch.nn.functional.pad(noise @ noise.T, (0, 1, 0, 1))
         running = self._square(self.problem.cost.rate, t)
@@ -138,25 +176,18 @@ def riccati(problem: Problem) -> Quadratic | None:
         return None
     field, (steps, free) = Quadratic(problem), problem.pilot
     generator, knots = as_generator(0, free.device), problem.knots(steps)
-    wide = free[-1] + 4 * field.unit * normal_like(free[-1], generator)
-    if not (field.fits(free[-1], knots[-1]) and field.fits(wide, knots[-1])):
-        return None
-    if not all(map(field.fits, free[::4], knots[::4])):
+    wide = problem.some.repeat(64 if problem.size <= 3 else 1, 1)
+    wide = wide + 4 * field.unit * normal_like(wide, generator)
+    probes = [
+        (free[-1], knots[-1]),
+        *((wide, t) for t in knots[:: -steps // 4]),
+        *zip(free[::4], knots[::4], strict=True),
+    ]
+    if not all(field.fits(x, t) for x, t in probes):
         return None
     field.solve()
     # The optimal paths may go where neither the free ones nor the probes did.
-    pull = (
-        max(float(field.reference.gather(field.at(t)[0][:-1, :-1]).norm()) for t in knots[:-1])
-        * problem.noise
-    )
-    knots = problem.knots(min(max(steps, math.ceil(pull * (knots[-1] - knots[0]) ** 0.5)), 512))
-
-    def damped(x: Tensor, t: float) -> Tensor:
-        """An implicit step, which no stiffness can upset."""
-        step = field.reference.added(t, knots[bisect_left(knots, t) + 1])
-        bend = field.reference.gather(field.reference.gather(field.at(t)[0][:-1, :-1]).T)
-        return (field.steer(x, t) @ spectral(bend, lambda v: 1 / (1 + step * v))).to(x)
-
-    steered = problem.roll(problem.some, knots, damped, generator, keep=True).states
-    field.knots = knots
-    return field if all(map(field.fits, steered, knots)) else None
+    field.knots = knots = field.stable_knots(max(steps, 32))
+    steered = problem.roll(problem.some, knots, field.control, generator, keep=True).states
+    every = -math.ceil(len(knots) / 256)
+    return field if all(map(field.fits, steered.unbind()[::every], knots[::every])) else None
