@@ -22,6 +22,7 @@ from .marginals import Points as Points
 from .model.fitting import fit as fit
 from .model.model import Model as Model
 from .model.model import load as load
+from .model.validation import validate as validate
 from .numerics.integrate import integrate as integrate
 from .numerics.plans import Plan as Plan
 from .numerics.plans import sinkhorn as sinkhorn

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from driftbridge import checks
 from driftbridge.numerics.kernels import BLOCK
 from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.plans import sinkhorn
@@ -81,6 +82,19 @@ def _axes(x: Tensor) -> Tensor:
 def wasserstein(x: Any, y: Any) -> float:
     """The exact 2-Wasserstein distance between two samples."""
     return (2 * sinkhorn(x, y, 0).cost()) ** 0.5
+
+
+def earth_mover(x: Any, y: Any) -> float:
+    """The exact 1-Wasserstein distance between two samples. It holds all pairs in memory."""
+    import ot
+
+    x, y = as_points(x, "x"), as_points(y, "y")
+    same_event(x, y, "x and y")
+    checks.count(len(x) * len(y), "The count of pairs", most=10**8)
+    x, y = (z.detach().flatten(1).cpu().double() - y[0].flatten().cpu() for z in (x, y))
+    costs = torch.cdist(x, y).numpy()
+    unit = float(costs.max()) or 1.0
+    return unit * float(ot.emd2([], [], costs / unit, numItermax=10**9))
 
 
 def _mean_distances(x: Tensor, y: Tensor) -> tuple[float, float, float]:

@@ -284,6 +284,23 @@ def transport(
 
 
 @app.command()
+def validate(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A table with three or more times.")],
+    time: Annotated[str, typer.Option(metavar="COLUMN", help="The column of each row's time.")],
+    sigma: Annotated[float | None, typer.Option(min=0, metavar="S", help="As for fit.")] = None,
+    columns: Annotated[str | None, typer.Option(metavar="A,B,…", help="As for fit.")] = None,
+    method: Annotated[str | None, typer.Option(metavar="M", help="As for fit.")] = None,
+    rows: Annotated[
+        int, typer.Option(min=2, metavar="N", help="The most of each snapshot to compare.")
+    ] = 2000,
+    seed: Seed = 0,
+) -> None:
+    """Leave out each inner time, and score its prediction beside simple baselines."""
+    options = {"sigma": sigma, "columns": _names(columns), "method": method}
+    print(db.validate(data, time=time, rows=rows, seed=seed, **options))
+
+
+@app.command()
 def report(run: Run) -> None:
     """Print what a fit chose and how well it matches the data."""
     print(db.load(run).report)

@@ -28,6 +28,8 @@ from driftbridge.solvers.pairing import DISTINCT, Ends, arrives
 MOST_KEPT = 50_000
 """Rows of each snapshot that a bridge keeps for `sample` to start from."""
 LEAST_ROWS, MOST_HELD, MOST_PLANNED = 30, 1000, 8000
+HOPELESS = 20.0
+"""The `discrepancy` from which a mixture is not worth holding rows out for."""
 MOST_GRIDDED = 2
 """Dimensions in which a grid competes unasked. In three, its cells are too wide to win."""
 
@@ -83,8 +85,12 @@ def _best(span: Span, generator: Generator) -> tuple[Process, str]:
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
         return _neural(span, generator), f"Neural, the only method that {reason}."
     first, ends = _mixture(span, generator), Ends([Points(x) for x in span.clouds])
-    if all(arrives(first, ends, side, generator) < DISTINCT for side in (0, 1)):
+    gap = arrives(first, ends, 0, generator)
+    if gap < DISTINCT and arrives(first, ends, 1, generator) < DISTINCT:
         return first, "A mixture, since no test tells its rows from the data at either end."
+    if gap > HOPELESS and x[0].numel() > MOST_GRIDDED:
+        reason = f"Neural, since a mixture's rows are {gap:.0f} standard errors from the data."
+        return _neural(span, generator, "plan"), reason
 
     clouds, count = (
         [x[permutation(len(x), generator)] for x in span.clouds],

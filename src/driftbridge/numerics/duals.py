@@ -149,10 +149,8 @@ def choose(
         best = sweep(bool(full), counts(bool(full)), None)
     else:
         best = sweep(False, [each for each in counts(False) if each <= SURE or count], None)
-        promising, best = (
-            _correlated(best.dual, *views(False, 8000), e, generator),
-            sweep(True, counts(True)[:1], best),
-        )
+        promising = _correlated(best.dual, *views(False, 8000), e, generator)
+        best = sweep(True, counts(True)[:1], best)
         if promising or best.dual.lower.shape[-1] > 1:
             best = sweep(True, counts(True)[1:], best)
         if best.dual.lower.shape[-1] == 1 and len(best.dual.logs) > SURE // 2 and not count:

@@ -1,11 +1,9 @@
 """Bridges that are learned by matching, and so carry rows they have never seen."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 
 from driftbridge import checks
 from driftbridge.couplings import Coupling, Pairs, as_contexts
@@ -17,21 +15,13 @@ from driftbridge.nn import Network
 from driftbridge.numerics.random import Seed, as_generator
 from driftbridge.numerics.tensors import as_span, is_image, same_event
 from driftbridge.numerics.train import MOST_STEPS, budget
-from driftbridge.preconditioning import Preconditioned
 from driftbridge.process import Process
 from driftbridge.references import Linear, Reference, as_reference
-from driftbridge.solvers.matching import finished, hold_out, match, prepare
-from driftbridge.solvers.nonlinear import Clock, Paths, Pushed
-from driftbridge.solvers.pairing import Ends, first_coupling, movement, recoupled
+from driftbridge.solvers.matching import finished, match, prepare
+from driftbridge.solvers.nonlinear import Clock, Pushed
+from driftbridge.solvers.pairing import Ends, first_coupling
 from driftbridge.solvers.partners import Partnered
-
-ROUNDS, IMAGE_ROUNDS, LEAST_NONLINEAR = 6, 2, 4
-MOVED, TURNED = 0.005, 0.03
-"""Changes of correlation, beyond chance, under which the coupling counts as settled."""
-LATER_PACE = 0.3
-"""Of learning after the first round. At the full rate a network first loses what it knew."""
-IMAGE_STEPS = 12
-"""Of simulation, when images are paired again."""
+from driftbridge.solvers.rounds import Rounds
 
 
 def neural(
@@ -73,11 +63,9 @@ def neural(
     same_event(clouds[0].x, clouds[1].x)
     reference, images = as_reference(reference, times), is_image(clouds[0].x.shape[1:])
     ends = Ends(clouds, _contexts(context, clouds, paired))
-    steps = checks.count(
-        budget(max(len(c.x) for c in clouds)) * (2 if images else 1) if steps is None else steps,
-        "steps",
-        most=MOST_STEPS,
-    )
+    if steps is None:
+        steps = budget(max(len(cloud.x) for cloud in clouds)) * (2 if images else 1)
+    checks.count(steps, "steps", most=MOST_STEPS)
     _check(ends, reference, paired, start, rounds)
     generator, clock = as_generator(seed, clouds[0].x.device), None
     if not isinstance(reference, Linear):
@@ -101,101 +89,12 @@ def neural(
     if paired or not reference.sigma:
         process.report["training"] = match(field, coupling, Recipe(drop=drop), steps, generator)
     else:
-        _iterate(process, field, ends, coupling, Recipe(drop=drop), rounds, steps, generator)
+        Rounds(process, field, ends, coupling, generator).run(Recipe(drop=drop), steps, rounds)
     finished(field, network)
     if paired and not images:  # the paths of images do not meet
         partnered = Partnered.learn(field, clouds, labels, max(steps // 2, 1), generator)
         return Process(partnered, source, process.report)
     return process
-
-
-def _iterate(
-    process: Process,
-    field: Preconditioned,
-    ends: Ends,
-    coupling: Coupling,
-    recipe: Recipe,
-    rounds: int | None,
-    steps: int,
-    generator: Generator,
-) -> None:
-    """Match, pair again and repeat, with the same rows held out throughout."""
-    x, (rest, held) = ends.clouds[0].x, hold_out(field, coupling, generator)
-    rows, images = max(len(cloud.x) for cloud in ends.clouds), is_image(x.shape[1:])
-    kept = (
-        None
-        if held is None
-        else [
-            (k % len(cloud.x)).unique()
-            for k, cloud in zip((held.rows, held.columns), ends.clouds, strict=True)
-        ]
-    )
-    options = {"steps": IMAGE_STEPS} if images else {}
-    count, paths = (
-        min(max(4 * rows, 1000 if images else 2000), 30_000, max(1000, 2**22 // x[0].numel())),
-        None,
-    )
-    if isinstance(process.field, Pushed):
-        paths = Paths(
-            field,
-            process.field.clock,
-            torch.cat([c.sample(500, generator) for c in ends.clouds]),
-            generator,
-        )
-        count = paths.most
-        parts = [
-            rest.draw(2 * count, generator),
-            *([] if held is None else [held.take(torch.arange(len(held)), generator)]),
-        ]
-        first, last = torch.cat([p.x0 for p in parts]), torch.cat([p.x1 for p in parts])
-        coupling = Coupling.of_rows(first, last, generator)
-        rest, held = (
-            coupling.subset(coupling.rows < 2 * count),
-            held and coupling.subset(coupling.rows >= 2 * count),
-        )
-        paths.between(first, last)
-    history = process.report["rounds"] = []
-    for index in range(rounds or (IMAGE_ROUNDS if images else ROUNDS)):
-        if index:
-            rest, held, simulated = recoupled(
-                process, ends, kept, count, generator, paths.times if paths else None, **options
-            )
-            field.recouple(
-                replace(rest, head=None).draw(min(len(rest), 2**23 // x[0].numel()), generator)
-            )
-            if paths is not None:
-                paths.between(simulated[0], simulated[-1], simulated)
-        training = match(
-            field,
-            rest,
-            recipe,
-            max(steps // 2, 1) if index else steps,
-            generator,
-            (rest, held),
-            paths.teach if paths else None,
-            LATER_PACE if index else 1.0,
-        )
-        found = movement(
-            process, rest, 64 if images else min(max(rows, 300), 3000), generator, **options
-        )
-        history.append(found)
-        process.report["training"] = training
-        process.report["settled"] = settled = (
-            abs(found["moved"]) <= MOVED + 2 * found["moved_by_chance"]
-            and found["turned"] <= TURNED + 2 * found["turned_by_chance"]
-        )
-        # A projection only tightens a plan. Once it stops doing so, the rest is the network's blur.
-        stalled = (
-            paths is None
-            and found["moved"] < 0
-            and (index or process.report["start"] in ("plan", "mixture"))
-        )
-        if (
-            rounds is None
-            and (settled or stalled)
-            and (paths is None or index + 1 >= LEAST_NONLINEAR)
-        ):
-            break
 
 
 def _contexts(context: Any, clouds: Sequence[Points], paired: bool) -> list[Tensor] | None:

@@ -37,7 +37,7 @@ from driftbridge.solvers.steering.integral import estimated_value
 PATHS, GROUP, BATCH = 1024, 16, 1024
 STEPS, MORE = 3000, 3
 """Of training at first, and how many times as many follow if the weights are still uneven."""
-RATE, FEEDBACK_RATE, FEEDBACK_GAIN = 5e-3, 3e-3, 10.0
+RATE, FEEDBACK_RATE, FEEDBACK_GAIN = 5e-3, 3e-3, 60.0
 SHARE, FAR = 0.5, 0.2
 GOOD_ESS, POOR_ESS = 0.5, 0.01
 HEATS = (1, 1.5, 0.6, 2.2, 0.35, 3.3, 0.2, 5, 8)
@@ -210,7 +210,9 @@ class _Teacher:
                     r.expand(-1, PATHS, -1).flatten(0, 1) for r in rows
                 )
             order = permutation(len(inputs), self.generator)
-            for chosen in order[: 64 * BATCH].split(BATCH):
+            # A few survivors show little but their own noise, which more steps would only learn.
+            count = min(64, 4 + int(paths.cost.isfinite().sum()) // 8)
+            for chosen in order[: count * BATCH].split(BATCH):
                 yield inputs[chosen], clock[chosen, 0], target[chosen], weight[chosen]
 
     def _starts(self) -> Tensor:
