@@ -3,6 +3,7 @@
 import torch
 
 import driftbridge as db
+from driftbridge.cli import main
 
 
 def tensor(values):
@@ -43,3 +44,12 @@ MIXTURE = db.Mixture(
     ],
     weights=[0.3, 0.7],
 )
+
+
+def run_command(*words):
+    """Run the command line. A failure raises SystemExit with its message."""
+    try:
+        main([str(word) for word in words])
+    except SystemExit as end:
+        if end.code:
+            raise

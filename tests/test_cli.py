@@ -8,7 +8,7 @@ import pytest
 
 import driftbridge as db
 from driftbridge.cli import main
-from driftbridge.cli.demo import branching
+from driftbridge.cli.examples import branching
 
 
 def command(line):
@@ -57,12 +57,12 @@ def test_the_commands_agree_with_the_library(folder, capsys):
     assert (
         (folder / "origins.csv")
         .read_text()
-        .startswith(",cell,day,maturity,$fate_{\n595,d3-0-195,0")
+        .startswith(",cell,day,maturity,$fate_{,type\n595,d3-0-195,0")
     )
     expected = model.transport(pd.read_csv("late.csv"), 3, 0, seed=1)
     pd.testing.assert_frame_equal(pd.read_csv("origins.csv"), expected)
     assert command("transport run late.csv --stop 0 --seed 1 -o origins.npy") == 0
-    assert np.allclose(np.load("origins.npy"), expected.iloc[:, -2:])
+    assert np.allclose(np.load("origins.npy"), expected.iloc[:, -3:-1])
     assert command("report run") == 0
     assert str(model.report) in capsys.readouterr().out
     assert (folder / "run/samples.png").read_bytes().startswith(b"\x89PNG")
@@ -70,7 +70,7 @@ def test_the_commands_agree_with_the_library(folder, capsys):
 
 
 def test_a_conditional_flow_is_sampled_in_batches_and_scored(monkeypatch, capsys):
-    monkeypatch.setattr("driftbridge.cli.commands.BATCH_VALUES", 60)
+    monkeypatch.setattr("driftbridge.cli.rows.BATCH_VALUES", 60)
     assert command("fit cells.csv --label day --guided 3 --steps 150 -o flow") == 0
     for name in ("late.csv", "late.npy", "late.npz"):
         assert command(f"sample flow --given 3 -n 100 --seed 0 -o {name}") == 0
@@ -106,7 +106,7 @@ def test_two_tables_without_headers(folder):
         ("sample nowhere -o kept.csv", "not a saved run"),
         ("sample run --at 4 -o kept.csv", "outside the span 0 to 3"),
         ("sample run --at soon -o kept.csv", "'soon', which is not a time"),
-        ("sample run -o kept.xlsx", "must end in .csv"),
+        ("sample run -o kept.json", "must end in .csv"),
         ("transport run kept.csv -o out.csv", "no column 'maturity'"),
         ("transport run cells.csv -o cells.csv", "is the input"),
     ],

@@ -27,6 +27,33 @@ def true_error(plan, x, y):
     return float((matrix.sum(1) - plan.a).abs().sum() + (matrix.sum(0) - plan.b).abs().sum())
 
 
+@pytest.mark.parametrize("rho", [(2.0, None), (None, 0.7), (1.5, 4.0), 0.5])
+@pytest.mark.parametrize("memory", [0, 2**28])
+def test_the_unbalanced_plan_is_pots(rho, memory):
+    x, y = torch.randn(1500, 3), 1.5 * torch.randn(900, 3) + 1
+    a = torch.rand(1500).double()
+    plan = db.sinkhorn(x, y, 0.3, a=a, rho=rho, tol=1e-7, memory=memory)
+    prices = [side or np.inf for side in (rho if isinstance(rho, tuple) else (rho, rho))]
+    peer = ot.sinkhorn_unbalanced(
+        (a / a.sum()).numpy(), np.full(900, 1 / 900), costs(x, y).numpy(), 0.3, prices, stopThr=1e-9
+    )
+    assert np.abs(formed(plan, x, y).numpy() - peer / peer.sum()).sum() < 1e-5
+    assert true_error(plan, x, y) < 1e-6
+    assert (plan.a - a / a.sum()).abs().sum() + (plan.b - 1 / 900).abs().sum() > 0.1
+
+
+def test_unbalanced_transport_survives_small_epsilon_and_far_clouds():
+    x, y = torch.randn(800, 2) + 1e4, torch.randn(700, 2) + 1e4 + 30
+    plan = db.sinkhorn(x, y, 2e-3, rho=(20, 5))
+    assert plan.converged
+    assert true_error(plan, x, y) < 1e-3
+    # At the optimum each mass is its weight times exp(−potential / rho), up to one constant.
+    f = plan.f + plan.epsilon * plan.a.log()
+    assert (f / 20 + plan.a.log())[plan.a > 1e-6].std() < 1e-2
+    with pytest.raises(db.InputError, match="epsilon above 0"):
+        db.sinkhorn(x, y, 0, rho=1)
+
+
 def clusters(n, d):
     return 3 * torch.randn(4, d)[torch.randint(4, (n,))] + 0.5 * torch.randn(n, d)
 

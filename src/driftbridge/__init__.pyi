@@ -27,6 +27,7 @@ from .numerics.integrate import integrate as integrate
 from .numerics.plans import Plan as Plan
 from .numerics.plans import sinkhorn as sinkhorn
 from .numerics.train import train as train
+from .pages.page import report as report
 from .predictors import Predictor as Predictor
 from .process import Process as Process
 from .process import chain as chain

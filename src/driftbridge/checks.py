@@ -1,5 +1,6 @@
 """Checks of scalar options, so that every option is refused in the same words."""
 
+import importlib
 import math
 import operator
 from collections.abc import Collection
@@ -41,6 +42,17 @@ def choice(value: Any, name: str, known: Collection[str]) -> str:
     if not isinstance(value, str) or value not in known:
         raise InputError(f"{name} must be one of {listing(known)}; got {value!r}.")
     return value
+
+
+def extra(module: str, name: str) -> Any:
+    """A package that only the extra `name` installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs {module}, from driftbridge's {name!r} extra. In a clone, run: "
+            f'pip install ".[{name}]"'
+        ) from error
 
 
 def listing(names: Collection[Any], most: int = 12) -> str:

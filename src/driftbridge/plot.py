@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from driftbridge.model.model import Model
-from driftbridge.model.report import arrivals
+from driftbridge.model.report import SCORED, arrivals
 from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.random import Seed, as_generator, subsample
 from driftbridge.numerics.tensors import as_points
@@ -28,7 +28,7 @@ STYLES = {"data": ("#9aa0a6", 14), "model": ("#1769aa", 4)}
 MOST_PANELS = 12
 
 
-class _View:
+class View:
     """A process, the rows observed at its knots, and how to show its states."""
 
     def __init__(
@@ -37,11 +37,16 @@ class _View:
         self.generator, names = as_generator(seed), None
         self.made: dict[float, Tensor] = {}
         self.population: Callable[..., Process] = lambda *_: self.process
+        self.bend: Callable[[Tensor, float], Tensor] = lambda x, t: x
         self.decode: Callable[[Tensor], Tensor] = lambda x: x.cpu().double().flatten(1)
         if isinstance(subject, Model):
             self.process, self.observed, schema = subject.process, subject.observed, subject.schema
             self.decode = lambda x: torch.from_numpy(schema.decode(x))
             self.made, self.population = subject.made, subject.population
+            self.bend = subject.bend or self.bend
+            if not self.observed and subject.atlas is not None:
+                kept = zip(subject.times, subject.atlas.rows, strict=True)
+                self.observed = {t: x[:SCORED] for t, x in kept}
             names, self.event = schema.columns, tuple(schema.image or schema.event)
             if schema.image:  # as the process has them, with channels first
                 self.decode = lambda x: x.double().flatten(1)
@@ -69,6 +74,11 @@ class _View:
     def flat(self, x: Tensor) -> np.ndarray:
         """States as points in one or two dimensions."""
         return ((self.decode(x) - self.centre) @ self.axes).numpy()
+
+    def place(self, x: Tensor, t: float) -> np.ndarray:
+        """States as points in a plane; a single feature goes up, with the time across."""
+        points = self.flat(x)
+        return points if points.shape[1] == 2 else np.c_[np.full(len(points), t), points]
 
     def label(self, axes: Axes, labels: list[str] | None = None) -> None:
         """Name the axes. Users' names are never read as formulas."""
@@ -99,13 +109,13 @@ def samples(
     """The model's rows over the observed ones, with a panel for each observed time.
 
     Args:
-        subject: A model remembers its data until it is saved and loaded.
+        subject: A flow remembers its data only until it is saved and loaded.
         data: For a process, the rows observed at each of its knots: `{0: x0, 1: x1}`.
     """
-    view = _View(subject, data, seed)
-    made = view.made or {
-        t: found[2] for t, found in arrivals(view.process, view.observed, view.generator).items()
-    }
+    view = View(subject, data, seed)
+    made = view.made
+    if not isinstance(subject, Model):
+        made = {t: x for t, (*_, x) in arrivals(subject, view.observed, view.generator).items()}
     made = made or {
         t: view.sample(64 if view.is_image else 1000, t) for t in view.process.times[1:]
     }
@@ -142,7 +152,7 @@ def paths(
     subject: Model | Process, data: Mapping[float, Any] | None = None, n: int = 60, seed: Seed = 0
 ) -> Figure:
     """n paths over the whole span, coloured by time, above the observed rows."""
-    view = _View(subject, data, seed)
+    view = View(subject, data, seed)
     (start, *_, stop), n = view.process.times, 6 if view.is_image else n
     process = view.population(n, view.generator, start)
     if start in view.observed and process is view.process:
@@ -150,7 +160,9 @@ def paths(
     else:  # each start must be of the label that its path has
         x = process.sample(n, start, seed=view.generator)
     times = np.linspace(start, stop, 11 if view.is_image else 61)
-    states = process.paths(x, times, seed=view.generator)
+    states = torch.stack(
+        list(map(view.bend, process.paths(x, times, seed=view.generator), times.tolist()))
+    )
     figure = Figure(figsize=(7, 4.4 if view.is_image else 5.2), dpi=130, layout="constrained")
     axes = figure.subplots()
     if view.is_image:
@@ -162,15 +174,11 @@ def paths(
         )
         return figure
 
-    def place(x: Tensor, t: float) -> np.ndarray:
-        points = view.flat(x)
-        return points if points.shape[1] == 2 else np.c_[np.full(len(points), t), points]
-
     colours = ScalarMappable(Normalize(start, stop), "viridis")
     for t, x in view.observed.items():
-        across, up = place(x, t).T
+        across, up = view.place(x, t).T
         axes.scatter(across, up, 9, colours.to_rgba(np.array([t])), alpha=0.22, lw=0)
-    points = np.stack([place(x, t) for x, t in zip(states, times, strict=True)])
+    points = np.stack([view.place(x, t) for x, t in zip(states, times, strict=True)])
     segments = np.stack([points[:-1], points[1:]], 2).reshape(-1, 2, 2)
     shades = colours.to_rgba(np.repeat(times[:-1], points.shape[1]))
     axes.add_collection(LineCollection(list(segments), colors=shades, lw=0.8))

@@ -4,7 +4,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from driftbridge.cli.commands import app
+from driftbridge.cli import demo, fitting, lineage, rows  # noqa: F401  (each adds its commands)
+from driftbridge.cli.app import app
 from driftbridge.errors import DriftbridgeError
 
 

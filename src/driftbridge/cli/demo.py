@@ -1,87 +1,24 @@
-"""The demo's data, and the commands that it runs on them."""
+"""The command that shows the others."""
 
+import shlex
 from pathlib import Path
+from typing import Annotated
 
-import numpy as np
-import pandas as pd
-from sklearn.datasets import load_digits
+import typer
 
-from driftbridge.data.output import write
-from driftbridge.files import check_writable
-
-DAYS = (0, 1, 2, 4, 7)
+from driftbridge.cli.app import app
 
 
-def branching(cells: int, days: tuple[int, ...], seed: int) -> pd.DataFrame:
-    """Simulated snapshots of cells that mature and commit to one of two fates, new cells each day.
+@app.command()
+def demo(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to fill.")
+    ] = Path("demo"),
+) -> None:
+    """Run the main job on built-in data, showing each command."""
+    from driftbridge.cli.examples import prepare
 
-    Maturity rises steadily. Fate diffuses in a well that splits in two as the cell matures.
-    """
-    random, step, frames = np.random.default_rng(seed), 0.01, []
-    for day in days:
-        maturity, fate = random.normal(0, 0.25, (2, cells))
-        for _ in range(round(day / step)):
-            kicks = random.normal(0, step**0.5, (2, cells))
-            fate += (0.6 * (maturity - 0.8) * fate - 0.6 * fate**3) * step + 0.25 * kicks[0]
-            maturity += 0.6 * step + 0.12 * kicks[1]
-        ids = [f"d{day}-{seed}-{k}" for k in range(cells)]
-        frames.append(pd.DataFrame({"cell": ids, "day": day, "maturity": maturity, "fate": fate}))
-    return pd.concat(frames).round(4)
-
-
-def prepare(folder: Path) -> list[tuple[str, list[str]]]:
-    """Write the data into `folder`, and return each command with a remark on it."""
-    check_writable(folder)
-
-    def at(name: str) -> str:
-        return str(folder / name)
-
-    course, late, digits = at("simulated_course.csv"), at("simulated_day7.csv"), at("digits.npy")
-    write(branching(1500, DAYS, seed=0), Path(course))
-    write(branching(200, DAYS[-1:], seed=1), Path(late))
-    write(load_digits().images, Path(digits))
-    return [
-        (
-            "A simulated time course: cells on five days, branching to two fates.",
-            ["fit", course, "--time", "day", "-o", at("course")],
-        ),
-        (
-            "Cells on day 3, which was never observed.",
-            [
-                "sample",
-                at("course"),
-                "--at",
-                "3",
-                "-n",
-                "1000",
-                "--seed",
-                "0",
-                "-o",
-                at("day3.csv"),
-            ],
-        ),
-        (
-            "Where new simulated cells of day 7 were on day 2.",
-            [
-                "transport",
-                at("course"),
-                late,
-                "--start",
-                "7",
-                "--stop",
-                "2",
-                "--seed",
-                "0",
-                "-o",
-                at("origins.csv"),
-            ],
-        ),
-        (
-            "A flow from noise to scikit-learn's 1,797 real handwritten digits.",
-            ["fit", digits, "-o", at("digits")],
-        ),
-        (
-            "New digits.",
-            ["sample", at("digits"), "-n", "100", "--seed", "0", "-o", at("new_digits.npy")],
-        ),
-    ]
+    for remark, command in prepare(output):
+        print(f"\n# {remark}\n$ driftbridge {shlex.join(command)}", flush=True)
+        app(command, prog_name="driftbridge", standalone_mode=False)
+    print("\nTo look at:", *sorted([*output.glob("*/*.png"), *output.glob("*/*.html")]), sep="\n  ")

@@ -15,7 +15,7 @@ _STAMP = re.compile(
     r"(?:([^\W\d_]+)[\s_.:]*)?([-+−]?)\s*((?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)[\s_]*([^\W\d_]*)\.?"
 )
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
-_SPELLINGS = {
+UNITS = {
     spelling: unit
     for unit, short in zip(
         _SECONDS, ("s sec secs", "min mins", "h hr hrs", "d", "w wk wks"), strict=True
@@ -108,7 +108,7 @@ def _stamps(
     joined = joined and (known is None or known.dashed)
     values = np.array([float(digits.replace(",", ".")) for _, _, digits, _ in parts])
     values *= [-1 if sign in ("-", "−") and not joined else 1 for _, sign, _, _ in parts]
-    units = [_SPELLINGS.get(after or before, after or before) for before, _, _, after in parts]
+    units = [UNITS.get(after or before, after or before) for before, _, _, after in parts]
     distinct = set(filter(None, units))
     if len(distinct) <= 1:
         return values, Clock(next(iter(distinct), ""), None, joined)

@@ -8,31 +8,46 @@ from typing import IO, Any
 import numpy as np
 import pandas as pd
 
+from driftbridge import checks
+from driftbridge.data.cells import is_anndata
+from driftbridge.data.embedding import as_frame
+from driftbridge.data.formats import ARRAYS, SHEET_ROWS, write_sheet
 from driftbridge.data.text import write_text
 from driftbridge.errors import InputError
 from driftbridge.files import check_writable, replacing
 
 DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
-ARRAYS = (".npy", ".npz")
+EXTRAS = {
+    ".xlsx": ("openpyxl", "tables"),
+    ".parquet": ("pyarrow", "tables"),
+    ".h5ad": ("anndata", "cells"),
+}
 
 
-def check_output(path: Path) -> None:
-    """Refuse, before the work is done, a path that `write` could not use."""
-    if path.suffix.lower() not in (*DELIMITERS, *ARRAYS):
-        raise InputError(f"The output {path} must end in .csv, .tsv, .txt, .npy or .npz.")
+def check_output(path: Path, cells: bool = False) -> None:
+    """Refuse, before the work is done, a path that `write` could not use for a table, or cells."""
+    suffix, known = path.suffix.lower(), [*DELIMITERS, *ARRAYS, *list(EXTRAS)[: 2 + cells]]
+    if suffix not in known:
+        raise InputError(f"The output {path} must end in {', '.join(known[:-1])} or {known[-1]}.")
+    if suffix in EXTRAS:
+        checks.extra(*EXTRAS[suffix])
     if path.is_dir():
         raise InputError(f"The output {path} is a folder. Give the name of a file.")
     check_writable(path.parent)
 
 
 def write(result: Any, path: Path) -> None:
-    """Write a frame, an array or a tensor. An npz file holds it as the array "x"."""
+    """Write a frame, an AnnData, an array or a tensor. An npz file holds it as the array "x"."""
     write_batches([result], len(result), path)
 
 
 def write_batches(batches: Iterable[Any], rows: int, path: Path) -> None:
     """Write batches, which have `rows` rows in all, as one table or array."""
     suffix = path.suffix.lower()
+    if suffix == ".h5ad":
+        with replacing(path) as draft:
+            _joined_cells(list(batches)).write_h5ad(draft)
+        return
     with replacing(path) as draft, draft.open("wb") as handle:
         if suffix == ".npy":
             _write_array(batches, rows, handle)
@@ -42,16 +57,39 @@ def write_batches(batches: Iterable[Any], rows: int, path: Path) -> None:
                 archive.open("x.npy", "w", force_zip64=True) as member,
             ):
                 _write_array(batches, rows, member)
+        elif suffix == ".xlsx":
+            checks.count(rows, "A sheet's count of rows", most=SHEET_ROWS)
+            write_sheet(pd.concat(map(_as_table, batches)), handle)
+        elif suffix == ".parquet":
+            pd.concat(map(_as_table, batches)).rename(columns=str).to_parquet(handle, index=False)
         else:
-            for index, batch in enumerate(batches):
-                if not isinstance(batch, pd.DataFrame):
-                    batch = pd.DataFrame(np.asarray(batch).reshape(len(batch), -1))
+            for index, batch in enumerate(map(_as_table, batches)):
                 header = not index and any(isinstance(name, str) for name in batch.columns)
                 write_text(batch, handle, header=header, delimiter=DELIMITERS[suffix])
 
 
+def _as_table(batch: Any) -> pd.DataFrame:
+    """With any index that names the rows as the first column."""
+    batch = as_frame(batch) if is_anndata(batch) else batch
+    if not isinstance(batch, pd.DataFrame):
+        return pd.DataFrame(np.asarray(batch).reshape(len(batch), -1))
+    index = batch.index
+    counted = index.dtype.kind in "iu" or index.equals(pd.RangeIndex(len(index)).astype(str))
+    numbered = counted and index.names == [None]
+    return batch if numbered else batch.reset_index(allow_duplicates=True)
+
+
+def _joined_cells(batches: list[Any]) -> Any:
+    if len(batches) == 1:
+        return batches[0]
+    return checks.extra("anndata", "cells").concat(batches, index_unique="-", uns_merge="first")
+
+
 def _write_array(batches: Iterable[Any], rows: int, handle: IO[bytes]) -> None:
-    for index, batch in enumerate(map(np.asarray, batches)):
+    for index, batch in enumerate(batches):
+        batch = np.asarray(
+            as_frame(batch).iloc[:, batch.obs.shape[1] :] if is_anndata(batch) else batch
+        )
         if not index:
             header = {
                 "descr": batch.dtype.str,

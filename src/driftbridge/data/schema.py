@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from driftbridge.data.clock import Clock
+from driftbridge.data.embedding import Embedding
 from driftbridge.data.labels import Labels
 from driftbridge.data.tables import Table
 from driftbridge.errors import InputError
@@ -20,7 +21,7 @@ class Schema:
     """The layout of the user's data.
 
     Attributes:
-        kind: "frame", "array" or "tensor"; a folder of images counts as an array.
+        kind: "frame", "array", "tensor" or "cells"; a folder of images counts as an array.
         columns: The names of the features, or None if they had none.
         event: The shape of one row.
         single: Whether the data were in float32.
@@ -31,6 +32,7 @@ class Schema:
         image: The (channels, height, width) of the process's states, if they are images.
         shades: The least and the greatest value in those images.
         whole: Whether they held whole grey levels.
+        embedding: For cells, how their features are found.
     """
 
     kind: str
@@ -47,6 +49,7 @@ class Schema:
     image: list[int] | None = None
     shades: list[float] | None = None
     whole: bool = False
+    embedding: Embedding | None = None
 
     def locate(self, table: Table) -> list[int]:
         """The places of the features in new rows: by name if both have names, else in order."""
@@ -102,7 +105,7 @@ class Schema:
         return values
 
     def dress(self, values: np.ndarray) -> Any:
-        """New rows of features, as the kind of thing that the model was fitted on."""
+        """New rows of features, as what the model was fitted on; cells are still a frame."""
         values = values.astype(np.float32) if self.single else values
         if self.whole and self.shades is not None:
             small = self.shades[0] >= 0 and self.shades[1] <= 255
@@ -111,7 +114,7 @@ class Schema:
                 .clip(self.shades[0], self.shades[1])
                 .astype(np.uint8 if small else np.int64)
             )
-        if self.kind == "frame":
+        if self.kind in ("frame", "cells"):
             return pd.DataFrame(values, columns=self.columns, copy=False)
         values = values.reshape(len(values), *self.event)
         return torch.from_numpy(values) if self.kind == "tensor" else values

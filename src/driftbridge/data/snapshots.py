@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,13 @@ import torch
 from torch import Tensor
 
 from driftbridge import checks
+from driftbridge.data.atlas import annotations_of, classlike
 from driftbridge.data.clock import Clock, read_times
+from driftbridge.data.embedding import Embedding
 from driftbridge.data.images import ImageFolder
 from driftbridge.data.labels import Labels
 from driftbridge.data.schema import Schema, is_single
+from driftbridge.data.series import is_series, read_course
 from driftbridge.data.tables import Table, read
 from driftbridge.errors import InputError
 from driftbridge.numerics.tensors import is_image
@@ -28,7 +31,8 @@ MOST_TIMES = 500
 class Snapshots:
     """Clouds of states at rising times, the layout they came in, and the columns not used.
 
-    A flow's one cloud may be lazy `Rows`. Each cloud may have a context for each row.
+    A flow's one cloud may be lazy `Rows`. Each cloud may have a context and a prior growth rate
+    for each row. `annotations` has a row for each of the clouds', end to end.
     """
 
     clouds: list[Any]
@@ -36,6 +40,9 @@ class Snapshots:
     schema: Schema
     left_out: dict[str, str]
     contexts: list[Tensor] | None = None
+    rates: list[Tensor] | None = None
+    annotations: pd.DataFrame = field(default_factory=pd.DataFrame)
+    timed: bool = False
 
 
 def gather(
@@ -45,14 +52,21 @@ def gather(
     columns: Sequence[Any] | None,
     label: Any = None,
     size: int | None = None,
+    *,
+    embedding: str | None = None,
+    components: int | None = None,
+    rates: Any = None,
+    keep: Any = None,
 ) -> Snapshots:
     """One data set (at time 1), two (at 0 and 1), or one that `time` splits."""
-    if target is not None and time is not None:
-        raise InputError("Give either a target or a time column, not both.")
-    flow = target is None and time is None
+    if target is not None and (time is not None or is_series(data)):
+        raise InputError(
+            "Give either a target or a time column, not both. Tables at several times go in a "
+            "list: fit([first, second], time=[0, 3])."
+        )
     if is_folder(data) and time is None and label is None and columns is None:
         first = ImageFolder(Path(data).expanduser(), size)
-        if flow:
+        if target is None:
             return _from_folder(first)
         if is_folder(target):
             return _between_folders(
@@ -63,55 +77,48 @@ def gather(
             "A folder of images is fitted alone, with its subfolders as classes, or as a bridge "
             "to another folder. size is only for those."
         )
-    table, skip = read(data, "data"), list[int]()
-    other, other_skip = None if target is None else read(target, "target"), list[int]()
-    stamps, clock, time_name, labels, contexts = None, Clock(), None, None, None
+    table, time = read_course(data, time)
+    tables = [table] if target is None else [table, read(target, "target")]
+    tables, embedded = _embedded(tables, embedding, components)
+    table, skips = tables[0], [list[int]() for _ in tables]
+    stamps, clock, time_name = None, Clock(), None
     if time is not None:
-        side, skip, found = table.side(time, "time")
-        if side.frame.shape[1] != 1:
-            raise InputError("time must be one column.")
-        stamps, clock = read_times(side.frame.iloc[:, 0], lambda row: side.where(row, 0))
-        time_name = found[0] if found else None
-    if label is not None:
-        pair = (
-            other is not None
-            and isinstance(label, tuple)
-            and len(label) == 2
-            and np.ndim(label[0]) > 0
-        )
-        side, own, found = table.side(label[0] if pair else label, "label")
-        sides, skip = [side], skip + own
-        if other is not None:
-            if not pair and found is None:
-                raise InputError(
-                    "With a target, label must name a column of both tables, or be a tuple: the "
-                    "labels of the data, and those of the target."
-                )
-            side, other_skip, _ = other.side(label[1] if pair else found, "label")
-            sides.append(side)
-        joined = pd.concat(
-            [pd.DataFrame(dict(enumerate(c for _, c in s.frame.items()))) for s in sides]
-        )
-        labels = Labels.of(replace(sides[0], frame=joined), found)
-        contexts = [labels.read(side) for side in sides]
-    places, left_out = _features(table, columns, skip)
+        stamps, clock, skips[0], time_name = times_of(table, time)
+    labels, contexts = _labels(tables, label, skips)
+    if rates is not None:
+        side, used, _ = table.side(rates, "growth")
+        rates, skips[0] = [torch.tensor(side.numbers([0])[:, 0])], skips[0] + used
+    notes = _annotations(tables, keep, skips)
+    places, left_out = _features(table, columns, skips[0])
     names = [str(name) for name in table.frame.columns[places]] if table.named else None
-    values = table.numbers(places)
+    parts, times = [table.numbers(places)], np.array([1.0])
+    if keep is None and (time is not None or target is not None):
+        notes = [
+            classlike(each, {*skip, *_features(each, columns, skip)[0]})
+            for each, skip in zip(tables, skips, strict=True)
+        ]
+    annotations = pd.concat(
+        pd.DataFrame({k: c.array for k, c in each.items() if k != time_name}, range(len(own)))
+        for each, own in zip(notes, tables, strict=True)
+    )
     if stamps is not None:
         times, groups, counts = np.unique(stamps, return_inverse=True, return_counts=True)
         _check_course(table, times, counts)
         order = np.argsort(groups, kind="stable")
-        parts = np.split(values[order], counts.cumsum()[:-1])
-        contexts = contexts and list(contexts[0][order].split(counts.tolist()))
-    elif other is not None:
+        parts, annotations = (
+            np.split(parts[0][order], counts.cumsum()[:-1]),
+            annotations.iloc[order],
+        )
+        contexts, rates = (
+            each and list(each[0][order].split(counts.tolist())) for each in (contexts, rates)
+        )
+    elif target is not None:
         times = np.array([0.0, 1.0])
-        parts = [values, _matching(table, names, len(places), other, columns, other_skip)]
-    else:
-        times, parts = np.array([1.0]), [values]
+        parts.append(_matching(table, names, len(places), tables[1], columns, skips[1]))
     event = (
         list(table.event) if table.event and len(places) == table.frame.shape[1] else [len(places)]
     )
-    if labels and labels.classes and contexts and not flow:
+    if labels and labels.classes and contexts and len(parts) > 1:
         _check_classes(labels.classes, contexts, times)
     if image := _image_shape(event):
         shades = [min(part.min() for part in parts), max(part.max() for part in parts)]
@@ -129,16 +136,81 @@ def gather(
         places=None if places == list(range(table.frame.shape[1])) else places,
         width=table.frame.shape[1],
         labels=labels,
+        embedding=embedded,
         **layout,
     )
-    return Snapshots(
-        [schema.encode(part) for part in parts], times.tolist(), schema, left_out, contexts
+    clouds, timed = [schema.encode(part) for part in parts], stamps is not None
+    if embedded is not None and names != embedded.columns:
+        raise InputError(
+            "For cells, columns is not used. Select genes in the AnnData, or give components."
+        )
+    return Snapshots(clouds, times.tolist(), schema, left_out, contexts, rates, annotations, timed)
+
+
+def times_of(
+    table: Table, time: Any, known: Clock | None = None
+) -> tuple[np.ndarray, Clock, list[int], str | None]:
+    """Each row's time, their clock, and the place and the name of the column that holds them."""
+    side, places, names = table.side(time, "time")
+    if side.frame.shape[1] != 1:
+        raise InputError("time must be one column.")
+    stamps, clock = read_times(side.frame.iloc[:, 0], lambda row: side.where(row, 0), known)
+    return stamps, clock, places, names[0] if names else None
+
+
+def _embedded(
+    tables: list[Table], name: str | None, components: int | None
+) -> tuple[list[Table], Embedding | None]:
+    if all(table.parts for table in tables):
+        found = Embedding.fit([part for table in tables for part in table.parts], name, components)
+        return [found.apply(table) for table in tables], found
+    if any(table.parts for table in tables):
+        raise InputError("Either both the data and the target are AnnData, or neither.")
+    if name is not None or components is not None:
+        raise InputError("embedding and components are for AnnData and h5ad files. Use columns.")
+    return tables, None
+
+
+def _labels(
+    tables: list[Table], label: Any, skips: list[list[int]]
+) -> tuple[Labels | None, list[Tensor] | None]:
+    """The labels and each table's contexts. The columns that hold them join `skips`."""
+    if label is None:
+        return None, None
+    pair = (
+        len(tables) == 2 and isinstance(label, tuple) and len(label) == 2 and np.ndim(label[0]) > 0
     )
+    side, own, found = tables[0].side(label[0] if pair else label, "label")
+    sides, skips[0] = [side], skips[0] + own
+    if len(tables) == 2:
+        if not pair and found is None:
+            raise InputError(
+                "With a target, label must name a column of both tables, or be a tuple: the "
+                "labels of the data, and those of the target."
+            )
+        side, skips[1], _ = tables[1].side(label[1] if pair else found, "label")
+        sides.append(side)
+    joined = pd.concat(
+        [pd.DataFrame(dict(enumerate(c for _, c in s.frame.items()))) for s in sides]
+    )
+    labels = Labels.of(replace(sides[0], frame=joined), found)
+    return labels, [labels.read(side) for side in sides]
+
+
+def _annotations(
+    tables: list[Table], keep: Any, skips: list[list[int]]
+) -> list[dict[str, pd.Series]]:
+    """Each table's columns that `keep` asks for. They join `skips`."""
+    found = [annotations_of(table, keep, side) for side, table in enumerate(tables)]
+    for skip, (_, used) in zip(skips, found, strict=True):
+        skip += used
+    return [columns for columns, _ in found]
 
 
 def is_folder(data: Any) -> bool:
-    """Whether `data` is the path of a folder."""
-    return isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir()
+    """Whether `data` is a folder of images, and not one with a table for each time."""
+    folder = isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir()
+    return folder and not is_series(data)
 
 
 def _from_folder(folder: ImageFolder) -> Snapshots:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import zipfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,12 +12,11 @@ import pandas as pd
 from torch import Tensor
 
 from driftbridge import checks
+from driftbridge.data import cells, formats
 from driftbridge.data.names import ID, NUMBERING, UNNAMED, key
 from driftbridge.data.text import read_text
 from driftbridge.errors import InputError
 from driftbridge.numerics.tensors import as_state
-
-TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", "")
 
 _DECORATED = re.compile(r"[-+−(]?[$€£]? ?[-+−]?\d[\d.,'’\s]*[%$€£)]?")
 _DOTTED_DATE = re.compile(r"\d{1,2}\.\d{1,2}\.\d{2}(\d{2})?")
@@ -26,16 +24,20 @@ _DOTTED_DATE = re.compile(r"\d{1,2}\.\d{1,2}\.\d{2}(\d{2})?")
 
 @dataclass
 class Table:
-    """Rows of data from a file, a frame, an array or a tensor.
+    """Rows of data from a file, a frame, an array, a tensor or an AnnData.
 
     Attributes:
         frame: The columns. An array's events are flattened into columns 0, 1, 2, …
         name: What errors call it.
-        kind: What results should be: "frame", "array" or "tensor".
+        kind: What results should be: "frame", "array", "tensor" or "cells".
         named: Whether the columns have names, and so are matched by name rather than by place.
         event: The shape of one row of an array.
         from_text: Whether the frame's index holds a file's row numbers.
         beside: The other arrays of an npz file.
+        parts: For cells, where their matrices are. The frame is their `obs`, followed by
+            `measured` coordinates once an embedding is applied.
+        origins: For several tables end to end, the name of each row's.
+        spare: Why columns of those were no features, which may no longer show once they are joined.
     """
 
     frame: pd.DataFrame
@@ -46,6 +48,28 @@ class Table:
     from_text: bool = False
     decimal: str = "."
     beside: dict[str, np.ndarray] = field(default_factory=dict)
+    parts: list[cells.Part] = field(default_factory=list)
+    measured: int = 0
+    origins: np.ndarray | None = None
+    spare: dict[object, str] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def subset(self, chosen: np.ndarray) -> "Table":
+        """The rows at which `chosen` is true."""
+        return replace(
+            self,
+            frame=self.frame[chosen],
+            beside={k: v[chosen] for k, v in self.beside.items() if v.shape[:1] == chosen.shape},
+            parts=self.parts and cells.subset(self.parts, chosen),
+            origins=None if self.origins is None else self.origins[chosen],
+        )
+
+    def without(self, places: Collection[int]) -> pd.DataFrame:
+        """The other columns, such as ids, to stand beside a result."""
+        frame = self.frame.iloc[:, sorted(set(range(self.frame.shape[1])) - set(places))]
+        return frame.reset_index(drop=True) if self.from_text else frame
 
     def find(self, name: object) -> int | None:
         """The place of a column: the one spelt exactly so, or else the only one like it."""
@@ -71,6 +95,7 @@ class Table:
         places = self.find_all(names)
         if absent := [name for name, place in zip(names, places, strict=True) if place is None]:
             present = list(self.beside) or list(self.frame.columns)
+            present = present[: len(present) - self.measured] or present
             hint = "" if self.named or self.beside else " It has no header, so they count from 0."
             raise InputError(
                 f"{self.name} has no column {checks.listing(absent)}. "
@@ -110,7 +135,7 @@ class Table:
             int(place)
             for _, column in frame.items()
             for place in np.flatnonzero(first == column.iloc[:1].to_numpy(object))
-            if self.kind == "frame"
+            if self.kind in ("frame", "cells")
             and (self.frame.iloc[:, place].to_numpy() == column.to_numpy()).all()
         ]
         if len(places) == frame.shape[1]:
@@ -122,13 +147,14 @@ class Table:
         column = self.frame.columns[place]
         column = repr(column) if self.named else f"{column} (counting from 0)"
         label = self.frame.index[row : row + 1].tolist()[0]
-        return f"{self.name}, row {label!r}, column {column}"
+        name = self.name if self.origins is None else self.origins[row]
+        return f"{name}, row {label!r}, column {column}"
 
     def features(self, skip: Collection[int] = ()) -> tuple[list[int], dict[str, str]]:
         """The places of the measurements, and why each other column is left out."""
         places, left_out = [], {}
         if self.kind != "frame":
-            places = [place for place in range(self.frame.shape[1]) if place not in skip]
+            places = [p for p in range(self.frame.shape[1])[-self.measured :] if p not in skip]
         else:
             for place, (name, column) in enumerate(self.frame.items()):
                 if place not in skip and (reason := self._reason_to_skip(place, name, column)):
@@ -175,6 +201,8 @@ class Table:
         return pd.to_numeric(text, errors="coerce")
 
     def _reason_to_skip(self, place: int, name: object, column: pd.Series) -> str | None:
+        if name in self.spare:
+            return self.spare[name]
         if isinstance(name, str) and UNNAMED.fullmatch(name) and (name or not place):
             return "an index"
         if column.dtype.kind == "f" and (first := column.iat[0]) is not pd.NA and first % 1 > 0:
@@ -207,7 +235,7 @@ class Table:
 
 
 def read(source: Any, name: str = "data") -> Table:
-    """A path, a data frame, an array or a tensor as a `Table`. `name` is for errors."""
+    """A path, a data frame, an array, a tensor or an AnnData as a `Table`. `name` is for errors."""
     if isinstance(source, Table):
         return source
     if isinstance(source, str | os.PathLike):
@@ -215,21 +243,26 @@ def read(source: Any, name: str = "data") -> Table:
     elif isinstance(source, pd.DataFrame | pd.Series):
         frame = source.to_frame() if isinstance(source, pd.Series) else source
         table = Table(frame, name, "frame", list(frame.columns) != list(range(frame.shape[1])))
+    elif cells.is_anndata(source):
+        table = _from_cells(source, name)
     else:
         table = _from_array(source, name)
-    if table.frame.empty:
+    if not len(table) or (table.frame.empty and not table.parts):
         raise InputError(f"{table.name} has no rows of data.")
     return table
 
 
 def split_path(text: str) -> tuple[Path, str | None]:
-    """A file, and the array named in "file.npz:array" if there is one."""
-    head, _, array = text.rpartition(":")
-    return (
-        (Path(head).expanduser(), array)
-        if head.lower().endswith(".npz")
-        else (Path(text).expanduser(), None)
-    )
+    """A file, and the array or the sheet named after a colon, as in "file.npz:array"."""
+    head, _, member = text.rpartition(":")
+    if head.lower().endswith((".npz", *formats.WORKBOOKS)):
+        return Path(head).expanduser(), member
+    return Path(text).expanduser(), None
+
+
+def _from_cells(adata: Any, name: str, ours: bool = False) -> Table:
+    part = cells.Part(adata, name, np.ones(adata.n_obs, bool), ours)
+    return Table(adata.obs.copy(deep=False), name, "cells", named=True, parts=[part])
 
 
 def _from_array(source: Any, name: str) -> Table:
@@ -249,13 +282,20 @@ def _read_file(text: str) -> Table:
         raise InputError(
             f"{path} {'is a folder, not a table' if path.is_dir() else 'does not exist'}."
         )
-    if suffix not in (*TEXT_SUFFIXES, ".npy", ".npz"):
-        raise InputError(f"{path} is not a .csv, .tsv, .txt, .npy or .npz file. Save it as one.")
+    if suffix not in formats.SUFFIXES:
+        raise InputError(
+            f"{path} is not a .csv, .tsv, .txt, .xlsx, .parquet, .h5ad, .npy or .npz file. "
+            "Save it as one."
+        )
     try:
-        if suffix in TEXT_SUFFIXES:
-            found = read_text(path)
+        if suffix == ".h5ad":
+            return _from_cells(cells.open_h5ad(path), text, ours=True)
+        if suffix in formats.PARQUETS:
+            return read(formats.read_parquet(path), text)
+        if suffix not in formats.ARRAYS:
+            found = read_text(path) if suffix in formats.TEXTS else formats.read_sheet(path, wanted)
             return Table(found.frame, text, "frame", found.has_header, None, True, found.decimal)
-        arrays = _read_arrays(path)
+        arrays = formats.read_arrays(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     tables = [name for name, array in arrays.items() if array.ndim >= 2] or list(arrays)
@@ -266,15 +306,3 @@ def _read_file(text: str) -> Table:
     table = _from_array(arrays[wanted], text)
     table.beside = arrays if suffix == ".npz" else {}
     return table
-
-
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with path.open("rb") as handle:
-            content = np.load(handle, allow_pickle=False)
-            return {"": content} if isinstance(content, np.ndarray) else dict(content)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(
-            f"{path} is damaged or holds Python objects, which are never loaded. Save it again "
-            "with numpy.save, as numbers or fixed-width text."
-        ) from error

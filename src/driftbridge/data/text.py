@@ -7,7 +7,7 @@ data start. Pandas then reads the body.
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
@@ -53,11 +53,19 @@ def read_text(path: Path) -> Text:
     """The table in a CSV, TSV or similar file."""
     try:
         with path.open(encoding=ENCODING, newline="") as handle:
-            lines = handle.readlines(SAMPLED_BYTES)[:SAMPLED_LINES]
-            lines += islice(handle, max(0, 8 - len(lines)))
+            return parse_text(handle, str(path), DELIMITERS)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+
+
+def parse_text(handle: IO[str], path: str, delimiters: Sequence[str]) -> Text:
+    """The table in a stream, under one of the `delimiters`. `path` is for errors."""
+    try:
+        lines = handle.readlines(SAMPLED_BYTES)[:SAMPLED_LINES]
+        lines += islice(handle, max(0, 8 - len(lines)))
         if not any(line.strip(" \t\r\n,;|") for line in lines):
             raise InputError(f"{path} is empty.")
-        marks = [mark for mark in DELIMITERS if mark in "".join(lines) or mark == ";"]
+        marks = [m for m in delimiters if m in "".join(lines) or m == ";"] or list(delimiters)
         # Under a delimiter that it lacks, a wide line is one field, too long for the csv module.
         widest = max(lines, key=len)
         marks = [
@@ -70,9 +78,9 @@ def read_text(path: Path) -> Text:
         coded = {j for row in body for j, cell in enumerate(row) if _CODE.fullmatch(cell)}
         coded |= {j for j, name in enumerate(layout.header or ()) if ID.fullmatch(name)}
         verbatim = set(range(layout.width)) - set(layout.numeric) | coded
+        handle.seek(0)
         frame = pd.read_csv(
-            path,
-            encoding=ENCODING,
+            handle,
             sep=r"\s+" if layout.delimiter == " " else layout.delimiter,
             decimal=decimal,
             header=None,
@@ -85,8 +93,6 @@ def read_text(path: Path) -> Text:
             na_values=[""],
             low_memory=False,
         )
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except (pd.errors.ParserError, csv.Error) as error:
         cause = str(error).split("error: ")[-1].strip().rstrip(".")
         raise InputError(
@@ -248,7 +254,7 @@ def _apart(row: list[str], columns: list[int], body: list[list[str]]) -> bool:
     )
 
 
-def _decimal_mark(layout: _Layout, path: Path) -> str:
+def _decimal_mark(layout: _Layout, path: str) -> str:
     """ "." or ",", unless the marks could as well be grouping thousands."""
     cells = [
         (index, j, row[j])

@@ -45,6 +45,19 @@ class Span:
     paired: bool
     network: str | None
     steps: int | None
+    weights: Tensor | None = None  # of the first snapshot's rows, if they grow
+
+    def ends(self) -> list[Points]:
+        """The two snapshots, with their weights."""
+        return [Points(self.clouds[0], self.weights), Points(self.clouds[1])]
+
+    def only(self, first: Tensor | slice, last: Tensor | slice) -> "Span":
+        """With only these rows of each snapshot."""
+        return replace(
+            self,
+            clouds=[self.clouds[0][first], self.clouds[1][last]],
+            weights=None if self.weights is None else self.weights[first],
+        )
 
     def needs_network(self) -> str | None:
         """What only the neural solver can do here, if anything."""
@@ -69,7 +82,7 @@ def bridge(span: Span, method: str | None, generator: Generator) -> Process:
     source = process.source
     if not isinstance(source, Normal):
         rows = subsample(torch.arange(len(span.clouds[0])), MOST_KEPT, generator)
-        source = Points(span.clouds[0][rows])
+        source = span.only(rows, slice(1)).ends()[0]
         source = source if span.contexts is None else Labelled(source, span.contexts[0][rows])
     return Process(process.field, source, process.report | {"reason": reason})
 
@@ -84,7 +97,7 @@ def _best(span: Span, generator: Generator) -> tuple[Process, str]:
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
         return _neural(span, generator), f"Neural, the only method that {reason}."
-    first, ends = _mixture(span, generator), Ends([Points(x) for x in span.clouds])
+    first, ends = _mixture(span, generator), Ends(span.ends())
     gap = arrives(first, ends, 0, generator)
     if gap < DISTINCT and arrives(first, ends, 1, generator) < DISTINCT:
         return first, "A mixture, since no test tells its rows from the data at either end."
@@ -92,17 +105,15 @@ def _best(span: Span, generator: Generator) -> tuple[Process, str]:
         reason = f"Neural, since a mixture's rows are {gap:.0f} standard errors from the data."
         return _neural(span, generator, "plan"), reason
 
-    clouds, count = (
-        [x[permutation(len(x), generator)] for x in span.clouds],
-        min(rows // 8, MOST_HELD),
-    )
-    rest = replace(span, clouds=[x[count:] for x in clouds])
+    mixed = span.only(*(permutation(len(x), generator) for x in span.clouds))
+    count = min(rows // 8, MOST_HELD)
+    rest = mixed.only(slice(count, None), slice(count, None))
     tried = {"mixture": _mixture(rest, generator)}
     tried["neural"] = _neural(rest, generator, tried["mixture"] if x[0].numel() > 3 else "plan")
     if x[0].numel() <= MOST_GRIDDED:
         with suppress(DriftbridgeError):  # the noise may be finer than any grid
             tried["grid"] = _grid(rest, generator, shape=_shape(rest))
-    losses = _compare(tried, clouds, count, generator)
+    losses = _compare(tried, mixed, count, generator)
     method = min(losses, key=losses.__getitem__)
     behind = ", ".join(
         f"{name} by {loss - losses[method]:.3g}" for name, loss in losses.items() if name != method
@@ -118,16 +129,16 @@ def _best(span: Span, generator: Generator) -> tuple[Process, str]:
 
 
 def _compare(
-    tried: dict[str, Process], clouds: Sequence[Tensor], held: int, generator: Generator
+    tried: dict[str, Process], span: Span, held: int, generator: Generator
 ) -> dict[str, float]:
     """The loss of each on paths that end at held-out rows, which come first in each cloud.
 
     The pairs are a plan's, so both ends are real. For a true bridge's drift the loss depends on
     nothing else about them, so a loose plan favours none.
     """
-    x0, x1 = (x[:MOST_PLANNED] for x in clouds)
-    first = next(iter(tried.values()))
-    plan = bridge_plan(Points(x0), Points(x1), Pinned(first.reference, first.times), 1e-2)
+    source, target = span.only(slice(MOST_PLANNED), slice(MOST_PLANNED)).ends()
+    x0, x1 = source.x, target.x
+    plan = bridge_plan(source, target, Pinned(span.reference, span.times), 1e-2)
     rows, columns = plan.pairs(min(4000 // held, 32) * max(len(x0), len(x1)), generator)
     losses = torch.zeros(len(tried))
     for backward, chosen in ((True, rows < held), (False, columns < held)):
@@ -150,7 +161,7 @@ def _shape(span: Span) -> list[int]:
 
 
 def _neural(span: Span, generator: Generator, start: Process | str | None = None) -> Process:
-    (x0, x1), context = span.clouds, span.contexts and tuple(span.contexts)
+    (x0, x1), context = span.ends(), span.contexts and tuple(span.contexts)
     return solvers.neural(
         x0, x1, span.reference, span.times, paired=span.paired, context=context, start=start,
         network=span.network, steps=span.steps, seed=generator,
@@ -158,12 +169,12 @@ def _neural(span: Span, generator: Generator, start: Process | str | None = None
 
 
 def _mixture(span: Span, generator: Generator) -> Process:
-    x0, x1 = span.clouds
+    x0, x1 = span.ends()
     return solvers.mixture(x0, x1, span.reference, span.times, seed=generator)
 
 
 def _grid(span: Span, generator: Generator, shape: list[int] | None = None) -> Process:
-    x0, x1 = map(Points, span.clouds)
+    x0, x1 = span.ends()
     return solvers.grid(x0, x1, span.reference, span.times, shape=shape, tol=1e-4)
 
 

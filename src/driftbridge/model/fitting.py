@@ -2,27 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
-from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 
 from driftbridge import checks, solvers
+from driftbridge.courses.growth import Growth
+from driftbridge.data.atlas import Atlas
 from driftbridge.data.images import Jittered
 from driftbridge.data.snapshots import Snapshots, gather
 from driftbridge.errors import InputError, warn
-from driftbridge.model.choosing import METHODS, Span, bridge
+from driftbridge.model.bridging import Request, bridges
 from driftbridge.model.model import Model
 from driftbridge.model.report import SCORED, Report, arrivals, notes_on, score_marginals
-from driftbridge.numerics.linalg import centred
-from driftbridge.numerics.random import Seed, as_generator, as_integer, subsample
-from driftbridge.process import Process, chain
-from driftbridge.references import Brownian
+from driftbridge.numerics.random import Seed, as_generator, as_integer, resample, subsample
+from driftbridge.process import Process
 from driftbridge.solvers.matching import NETWORKS
 
-NOISE_SHARE, IMAGE_NOISE_SHARE = 0.25, 1.0
 FLOW_OPTIONS = ("drop", "guided", "rule", "loss", "density")
 
 
@@ -33,7 +31,13 @@ def fit(
     time: Any = None,
     label: Any = None,
     sigma: float | None = None,
+    shape: str | None = None,
+    pull: float | None = None,
+    growth: Any = None,
     paired: bool = False,
+    keep: Any = None,
+    embedding: str | None = None,
+    components: int | None = None,
     columns: Sequence[Any] | None = None,
     method: str | None = None,
     network: str | None = None,
@@ -45,15 +49,26 @@ def fit(
     """Fit a flow to one data set, a bridge between two, or bridges through a time course.
 
     Args:
-        data: A CSV, TSV, npy or npz file, a data frame, an array or a tensor; a row is a sample.
-            Also a folder of images; a flow takes its subfolders as classes.
+        data: A text, Excel, Parquet, h5ad, npy or npz file, a data frame, an AnnData, an array or
+            a tensor; a row is a sample. Also one of these for each time, as a dictionary, a list or
+            a folder. Also a folder of images; a flow takes its subfolders as classes.
         target: A second data set, at time 1; `data` is then at time 0.
-        time: A column's name, or one time for each row.
+        time: A column's name, or one time for each row, or for each of several tables.
         label: What to condition on: a column, several, or one value or vector for each row (with
             a target, a tuple of two such). Text and up to 50 whole numbers are classes; other
             numbers are continuous.
         sigma: A bridge's noise, in data units per square root of a time unit. 0 is optimal
             transport. By default it is chosen from the data's spread, and reported.
+        shape: Of paths between snapshots: "straight", "gentle", "smooth" or "geodesic".
+        pull: From 0 to 0.8: how far toward the nearest observed rows a path moves in mid-span.
+        growth: Whether rows multiply and die; or prior rates per time unit, as a column's name or
+            one for each row. With three or more times, those of sigma, shape, pull and growth that
+            are left out are chosen by leaving out inner times.
+        keep: Columns that `fates` can be told in, such as a cell type, or a dictionary of arrays.
+            By default, those with a few values that many rows share.
+        embedding: For AnnData, a key of `obsm` to use, or a layer to take in place of X.
+        components: How many of its columns or principal components. By default 50 components, or
+            all of `obsm`, or up to 50 genes as they are.
         paired: Row i of each snapshot is known to have become row i of the next.
         columns: The features. By default, every numeric column that is not an index or an id.
         method: For a bridge, "mixture", "grid", "neural" or "gaussian"; by default it is chosen for
@@ -66,81 +81,46 @@ def fit(
         seed: Fixes the result. The report records the one used.
         options: For a flow, `drop`, `guided`, `rule`, `loss` and `density`; see `solvers.flow`.
     """
-    seed = as_integer(seed)
-    generator, snapshots = as_generator(seed), gather(data, target, time, columns, label, size)
-    clouds, times, schema = snapshots.clouds, snapshots.times, snapshots.schema
-    contexts = snapshots.contexts
+    seed, switch = as_integer(seed), growth is None or isinstance(growth, bool | np.bool_)
     for name in options:
         checks.choice(name, "An option", FLOW_OPTIONS)
+    snapshots = gather(
+        data, target, time, columns, label, size,
+        embedding=embedding, components=components, rates=None if switch else growth, keep=keep,
+    )  # fmt: skip
+    generator, schema, clouds = as_generator(seed), snapshots.schema, snapshots.clouds
     if network is not None:
         checks.choice(network, "network", NETWORKS if schema.image else NETWORKS[:1])
+    asked = Request(
+        sigma, shape, pull, growth if switch else True, bool(paired), method, network, steps
+    )
+    bend = grown = atlas = None
     if len(clouds) == 1:
-        if sigma or paired:
-            raise InputError(
-                "sigma and paired belong to bridges. Give a target or a time column, or leave "
-                "them out to fit a flow from noise."
-            )
-        if contexts is None and {"drop", "guided", "rule"} & set(options):
-            raise InputError("drop, guided and rule need a label to condition on.")
         clouds = [Jittered(clouds[0], generator)] if schema.whole else clouds
-        chosen: dict[str, Any] = {
-            "method": checks.choice(method or "neural", "A flow's method", FLOWS)
-        }
-        process = FLOWS[chosen["method"]](
-            clouds[0],
-            context=contexts and contexts[0],
-            network=network,
-            steps=steps,
-            seed=generator,
-            **options,
-        )
+        process, chosen = _flow(clouds[0], snapshots, asked, generator, options)
+    elif options:
+        raise InputError(f"{checks.listing(options)} can only be given for a flow.")
     else:
-        if options:
-            raise InputError(f"{checks.listing(options)} can only be given for a flow.")
-        if method is not None:
-            checks.choice(method, "A bridge's method", METHODS)
-        sigma, reason = default_sigma(snapshots) if sigma is None else (sigma, "as given")
-        reference, clouds = Brownian(sigma), [x.float() for x in clouds] if schema.image else clouds
-        spans = [
-            Span(
-                clouds[k : k + 2],
-                reference,
-                span,
-                contexts and contexts[k : k + 2],
-                bool(paired),
-                network,
-                steps,
-            )
-            for k, span in enumerate(pairwise(times))
-        ]
-        process = chain([bridge(span, method, generator) for span in spans])
-        used = dict.fromkeys(piece["solver"] for piece in process.report["pieces"])
-        chosen = {
-            "method": " and ".join(used),
-            "sigma": reference.sigma,
-            "sigma_reason": reason,
-            "paired": bool(paired),
-        }
-        if contexts and schema.labels and schema.labels.classes:
-            chosen["classes"] = [context.bincount().tolist() for context in contexts]
-    scored = max(64, min(SCORED, 2**18 // len(schema.active)))
-    some = [subsample(torch.arange(x.shape[0]), scored, generator) for x in clouds]
-    observed = {t: x[rows] for t, x, rows in zip(times, clouds, some, strict=True)}
-    known = contexts and {t: c[rows] for t, c, rows in zip(times, contexts, some, strict=True)}
-    arrived = arrivals(process, observed, generator, scored, known or None)
-    marginals, labels = score_marginals(observed, arrived), schema.labels
+        process, bend, grown, chosen = bridges(snapshots, asked, generator)
+        clouds = [x.float() for x in clouds] if schema.image else clouds
+        if keep is not None or method != "gaussian":  # which otherwise stores no rows
+            atlas = Atlas.of(clouds, snapshots.annotations, snapshots.contexts, generator)
+    observed, made, marginals = _scored(process, clouds, snapshots, grown, generator)
+    labels = schema.labels
     report = Report(
-        kind="flow" if len(clouds) == 1 else "bridge" if time is None else "time course",
+        kind="flow" if len(clouds) == 1 else "time course" if snapshots.timed else "bridge",
         **chosen,
         seed=seed,
-        times=times,
+        times=snapshots.times,
         clock=str(schema.clock),
         rows=[x.shape[0] for x in clouds],
         image=schema.image,
         labels=labels and (labels.classes or f"{labels.size} continuous"),
         features=len(schema.constants),
         columns=schema.columns,
+        embedding=schema.embedding and str(schema.embedding),
         left_out=snapshots.left_out,
+        kept=list(atlas.classes) if atlas else [],
         spans=process.report.get("pieces", [process.report]),
         marginals=marginals,
         notes=notes_on(snapshots),
@@ -150,22 +130,48 @@ def fit(
             f"The model does not match the data at time {', '.join(poor)}; see the report. "
             "Try more steps or, for a bridge, a larger sigma."
         )
-    return Model(process, schema, report, observed, {t: found[2] for t, found in arrived.items()})
+    return Model(process, schema, report, bend, grown, atlas, observed, made)
 
 
-def default_sigma(snapshots: Snapshots) -> tuple[float, str]:
-    """Noise that moves a point by a quarter of a column's spread over a typical span."""
-    clouds = snapshots.clouds
-    spreads = torch.stack([centred(x - x[0]).square().mean(0) for x in clouds]).mean(0).sqrt()
-    # The geometric mean, so that one column in large units does not drown the others in noise.
-    typical = float(spreads[spreads > 0].log().mean().exp()) if spreads.any() else 0.0
-    typical = max(typical, float(spreads.max()) / 100)
-    gap = median(after - before for before, after in pairwise(snapshots.times))
-    if snapshots.schema.image:
-        reason = "chosen: over a typical span it adds the spread of a typical pixel"
-        return IMAGE_NOISE_SHARE * float(spreads.square().mean() / gap) ** 0.5, reason
-    reason = "chosen: over a typical span it adds a quarter of a typical column's spread"
-    return NOISE_SHARE * typical / gap**0.5, reason
+def _flow(
+    data: Any, snapshots: Snapshots, asked: Request, generator: Generator, options: dict[str, Any]
+) -> tuple[Process, dict[str, Any]]:
+    if asked.sigma or asked.paired or asked.shape or asked.pull or asked.growth:
+        raise InputError(
+            "sigma and paired belong to bridges, as do shape, pull and growth. Give a target or a "
+            "time column, or leave them out to fit a flow from noise."
+        )
+    if snapshots.contexts is None and {"drop", "guided", "rule"} & set(options):
+        raise InputError("drop, guided and rule need a label to condition on.")
+    method = checks.choice(asked.method or "neural", "A flow's method", FLOWS)
+    context = snapshots.contexts and snapshots.contexts[0]
+    process = FLOWS[method](
+        data, context=context, network=asked.network, steps=asked.steps, seed=generator, **options
+    )
+    return process, {"method": method}
+
+
+def _scored(
+    process: Process,
+    clouds: Sequence[Any],
+    snapshots: Snapshots,
+    growth: Growth | None,
+    generator: Generator,
+) -> tuple[dict[float, Tensor], dict[float, Tensor], list[dict[str, Any]]]:
+    """Some observed rows at each time, the model's own, and how well they match."""
+    times, contexts = snapshots.times, snapshots.contexts
+    count = max(64, min(SCORED, 2**18 // len(snapshots.schema.active)))
+    some = [subsample(torch.arange(x.shape[0]), count, generator) for x in clouds]
+    if growth is not None:  # traced back, the second snapshot is the first as it multiplied
+        some[0] = resample(growth.factor(clouds[0], *times[:2]), len(some[0]), generator)
+    observed = {t: x[rows] for t, x, rows in zip(times, clouds, some, strict=True)}
+    known = contexts and {t: c[rows] for t, c, rows in zip(times, contexts, some, strict=True)}
+    arrived = arrivals(process, observed, generator, count, known or None)
+    return (
+        observed,
+        {t: found[2] for t, found in arrived.items()},
+        score_marginals(observed, arrived),
+    )
 
 
 def _reflow(

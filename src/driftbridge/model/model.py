@@ -11,17 +11,23 @@ import torch
 from torch import Generator, Tensor
 
 from driftbridge import checks, store
-from driftbridge.data.clock import Clock, read_times
+from driftbridge.courses.bends import Bend
+from driftbridge.courses.growth import Growth
+from driftbridge.data.atlas import Atlas
+from driftbridge.data.clock import Clock
+from driftbridge.data.embedding import Embedding
 from driftbridge.data.images import ImageFolder, Jittered
 from driftbridge.data.labels import Labels
 from driftbridge.data.schema import Schema, is_single, refill
-from driftbridge.data.snapshots import is_folder
+from driftbridge.data.series import is_series, read_course
+from driftbridge.data.snapshots import is_folder, times_of
 from driftbridge.data.tables import Table, read
 from driftbridge.errors import InputError, warn
 from driftbridge.fields import Piecewise
 from driftbridge.guidance import Given
 from driftbridge.interpolants import Line, Pinned
 from driftbridge.marginals import Labelled, Normal, Points
+from driftbridge.model import annotation, lineage
 from driftbridge.model.report import Report
 from driftbridge.nn import MLP, Transformer, UNet
 from driftbridge.numerics.grids import Grid
@@ -38,6 +44,7 @@ SAVED = (
     Process, Piecewise, Pinned, Line, Brownian, Normal, Points, Labelled, Schema, Clock, Labels,
     Preconditioned, MLP, UNet, Transformer, Partnered, Partner,
     GaussianField, MixtureField, MixturePotential, GridField, Spread, Grid,
+    Bend, Growth, Atlas, Embedding,
 )  # fmt: skip
 """The classes of a saved run. Their names and their constructors' arguments are its format."""
 
@@ -49,6 +56,8 @@ class Model:
         report: What was chosen and why, convergence, and the match at each observed time.
         times: The observed times; a flow has noise at 0 and the data at 1.
         process: The `Process`, on the features `schema.active`, in that order.
+        bend: If paths are curved, the warp that takes the process's states to the model's between
+            observed times.
         observed, made: Some rows of each snapshot and of the model, for pictures. Not saved.
 
     Methods that simulate take the options `method`, `steps`, `tol` and `noise` of `Process.paths`.
@@ -59,10 +68,14 @@ class Model:
         process: Process,
         schema: Schema,
         report: Report,
+        bend: Bend | None = None,
+        grown: Growth | None = None,
+        atlas: Atlas | None = None,
         observed: dict[float, Tensor] | None = None,
         made: dict[float, Tensor] | None = None,
     ) -> None:
         self.process, self.schema, self.report = process, schema, report
+        self.bend, self.grown, self.atlas = bend, grown, atlas
         self.times, self.observed, self.made = process.times, observed or {}, made or {}
 
     def __repr__(self) -> str:
@@ -78,7 +91,7 @@ class Model:
         if self.schema.labels is None:
             raise InputError("This model was fitted without labels. Fit it with label= (--label).")
         process = self.process.given(self.schema.labels.bind(label), guidance, interval)
-        return Model(process, self.schema, self.report)
+        return Model(process, self.schema, self.report, self.bend, self.grown, self.atlas)
 
     def population(self, n: int, generator: Generator, at: float | None = None) -> Process:
         """The process for n new rows at time `at`. With no label given, each row draws its own.
@@ -86,9 +99,15 @@ class Model:
         Classes come as often as they did: in a bridge, between the shares of the nearest snapshots.
         """
         labels, process = self.schema.labels, self.process
+        at = self.times[-1] if at is None else at
+        if self.grown is not None:  # by then, rows have done only a share of their growing
+            done = ((at - np.array(self.times[:-1])) / np.diff(self.times)).clip(0, 1).tolist()
+            grown = zip(process.source, done, strict=True)
+            sources = [Points(rows.x, rows.weights**share) for rows, share in grown]
+            return Process(process.field, sources, process.report)
         if labels is None or _is_given(process):
             return process
-        n, at = checks.count(n, "n", most=MOST_VALUES // 8), self.times[-1] if at is None else at
+        n = checks.count(n, "n", most=MOST_VALUES // 8)
         if labels.counts is None:
             source = process.sources[max(sum(t < at for t in self.times[:-1]) - 1, 0)]
             if not isinstance(source, Labelled):
@@ -98,6 +117,13 @@ class Model:
         shares = [np.interp(at, self.times, each) for each in (counts / counts.sum(1)[:, None]).T]
         return process.given(resample(torch.tensor(shares), n, generator))
 
+    def carry(self, process: Process, x: Tensor, times: Sequence[float], **options: Any) -> Tensor:
+        """Paths `(time, row, *event)` of states under `process`, with the model's bend."""
+        if self.bend is None:
+            return process.paths(x, times, **options)
+        states = process.paths(self.bend.undo(x, times[0]), times, **options)
+        return torch.stack([x, *map(self.bend, states[1:], times[1:])])
+
     def sample(self, n: int, at: Any = None, *, seed: Seed = None, **options: Any) -> Any:
         """n new rows at time `at`, by default the last, in the form of the data that was fitted.
 
@@ -105,20 +131,24 @@ class Model:
         snapshot's own rows. Frames also get each row's label.
         """
         generator, schema = as_generator(seed), self.schema
-        at = self._moment(at, "at", self.times[-1])
+        at = self.moment(at, "at", self.times[-1])
         process = self.population(n, generator, at)
         states = process.sample(n, at, seed=generator, **options)
         if self.report.get("sigma") == 0 and 1 < (distinct := len(states.unique(dim=0))) < n:
             warn(f"With sigma = 0 a row has one path, so only {distinct:,} of these rows differ.")
-        rows = schema.dress(schema.decode(states))
+        rows = schema.dress(schema.decode(states if self.bend is None else self.bend(states, at)))
         if (
-            schema.kind == "frame"
+            isinstance(rows, pd.DataFrame)
             and schema.columns
             and schema.labels
             and isinstance(piece := process.pieces[0], Given)
         ):
             rows = pd.concat([rows, pd.DataFrame(schema.labels.values(piece.context, n))], axis=1)
-        return rows
+        if schema.embedding is None:
+            return rows
+        return schema.embedding.wrap(
+            rows if schema.time is None else rows.assign(**{schema.time: at})
+        )
 
     def log_prob(self, rows: Any, **options: Any) -> Any:
         """The log-density of each row under a flow, in nats and in the data's units."""
@@ -141,7 +171,7 @@ class Model:
         if schema.whole:
             states = Jittered(states, generator)[torch.arange(len(states))]
         with torch.no_grad():
-            found = self._conditioned(table).likelihood(states, seed=generator, **options)
+            found = self.conditioned(table).likelihood(states, seed=generator, **options)
         strays = (np.abs(values - schema.constants.numpy()) > 1e-6 * np.abs(values)).any(1)
         scores = {
             "log_prob": np.where(strays, -np.inf, found.log_prob),
@@ -149,16 +179,29 @@ class Model:
         }
         if schema.image:
             scores["bits_per_dim"] = found.bits_per_dimension.numpy()
-        frame = table.frame.iloc[:, sorted(set(range(table.frame.shape[1])) - set(places))]
-        frame = frame.assign(
-            **{name: table.beside[name] for name in ("file",) if name in table.beside}, **scores
-        )
-        return frame.reset_index(drop=True) if table.from_text else frame
+        files = {name: table.beside[name] for name in ("file",) if name in table.beside}
+        return table.without(places).assign(**files, **scores)
 
     def read(self, rows: Any) -> Table:
         """Rows in any form as a table. A folder of images is read at the model's size."""
-        if not is_folder(rows) or self.schema.image is None:
-            return read(rows, "rows")
+        schema = self.schema
+        if is_series(rows):
+            table, _ = read_course(rows, schema.time, "rows", strict=False)
+        elif not is_folder(rows) or schema.image is None:
+            table = read(rows, "rows")
+        else:
+            return self._images(rows)
+        return self.embedding().apply(table) if table.parts and not table.measured else table
+
+    def embedding(self) -> Embedding:
+        """How cells get the model's features; for a model of a table, by their genes' names."""
+        if self.schema.embedding is None and self.schema.columns is None:
+            raise InputError("This model's features have no names, so it cannot read an AnnData.")
+        return self.schema.embedding or Embedding(
+            self.schema.columns or [], genes=self.schema.columns
+        )
+
+    def _images(self, rows: Any) -> Table:
         folder = ImageFolder(Path(rows).expanduser(), shape=self.schema.image)
         values = self.schema.decode(folder[torch.arange(len(folder))])
         table = read(values.reshape(-1, *self.schema.event).astype(np.float32), str(rows))
@@ -180,11 +223,11 @@ class Model:
         """
         table, schema = self.read(rows), self.schema
         places = schema.locate(table)
-        values, stop = table.numbers(places), self._moment(stop, "stop", self.times[-1])
+        values, stop = table.numbers(places), self.moment(stop, "stop", self.times[-1])
         starts, states, process = (
-            self._starts(table, start),
+            self.starts(table, start),
             schema.encode(values),
-            self._conditioned(table),
+            self.conditioned(table),
         )
         if start is None and (starts == stop).all():
             raise InputError(
@@ -192,11 +235,12 @@ class Model:
             )
         for t in np.unique(starts):
             chosen = torch.from_numpy(starts == t)
-            piece, part = process.pieces[0], process
-            if isinstance(piece, Given) and len(piece.context) == len(states):
-                part = process.given(piece.context[chosen], piece.guidance, piece.interval)
-            states[chosen] = part.transport(states[chosen], t, stop, seed=seed, **options)
-        return _like(rows, table, self._moved(table, places, schema.decode(states, values), stop))
+            part = lineage.for_rows(process, chosen, len(states))
+            moments = [float(t)] if t == stop else [float(t), stop]
+            states[chosen] = self.carry(part, states[chosen], moments, seed=seed, **options)[-1]
+        return self._like(
+            rows, table, self._moved(table, places, schema.decode(states, values), stop)
+        )
 
     def paths(
         self,
@@ -219,15 +263,15 @@ class Model:
             raise InputError(
                 f"times must be a list, starting with the rows' own time; got {times!r}."
             )
-        moments, values = [self._moment(t, "time") for t in times], table.numbers(places)
-        self._starts(table, moments[0])
-        states = self._conditioned(table).paths(
-            schema.encode(values), moments, seed=seed, **options
+        moments, values = [self.moment(t, "time") for t in times], table.numbers(places)
+        self.starts(table, moments[0])
+        states = self.carry(
+            self.conditioned(table), schema.encode(values), moments, seed=seed, **options
         )
         moved = zip(schema.decode(states, values), moments, strict=True)
         frames = [self._moved(table, places, at, t) for at, t in moved]
-        if table.kind != "frame":
-            each = [_like(rows, table, frame) for frame in frames]
+        if table.kind in ("array", "tensor"):
+            each = [self._like(rows, table, frame) for frame in frames]
             return torch.stack(each) if table.kind == "tensor" else np.stack(each)
         joined = pd.concat(frames)
         if schema.time_place(table) is None:
@@ -235,16 +279,113 @@ class Model:
             joined.insert(
                 0, name if name not in joined else f"path {name}", np.repeat(moments, len(values))
             )
-        return joined
+        if table.kind == "cells":  # whose names must differ
+            stamps = np.repeat([f"@{t:g}" for t in moments], len(values))
+            joined = joined.set_axis(joined.index.astype(str) + stamps)
+        return self._like(rows, table, joined)
+
+    def genes(self, rows: Any, names: Sequence[str] | None = None) -> Any:
+        """Cells' coordinates mapped back to the named genes, or to all.
+
+        Any result of the model will do. An AnnData gives one with the genes as X; others give a
+        frame. If the model was fitted on counts, these are log(1 + normalised counts).
+        """
+        return annotation.genes(self, rows, names)
+
+    def fates(
+        self,
+        rows: Any,
+        start: Any = None,
+        stop: Any = None,
+        *,
+        by: str | None = None,
+        draws: int = lineage.DRAWS,
+        stderr: bool = False,
+        seed: Seed = None,
+    ) -> pd.DataFrame:
+        """For each row, seen or not, the chance that a descendant at `stop` has each value of `by`.
+
+        Args:
+            start: As for `transport`. Rows that are already past `stop` get NaN.
+            stop: An observed time, by default the last.
+            by: An annotation that the fit kept, such as "cell_type".
+            draws: Paths from each row.
+            stderr: Add each chance's standard error, from the paths and the annotated rows being
+                finitely many. It does not cover doubt about the model, or about sigma.
+        """
+        stop = self.moment(stop, "stop", self.times[-1])
+        return lineage.table(self, rows, start, stop, by, draws, stderr, seed, forward=True)
+
+    def ancestors(
+        self,
+        rows: Any,
+        start: Any = None,
+        stop: Any = None,
+        *,
+        by: str | None = None,
+        draws: int = lineage.DRAWS,
+        stderr: bool = False,
+        seed: Seed = None,
+    ) -> pd.DataFrame:
+        """As `fates`, for the ancestor at an earlier `stop`, by default the first time.
+
+        Rows without a time column start by default at the last.
+        """
+        stop = self.moment(stop, "stop", self.times[0])
+        return lineage.table(self, rows, start, stop, by, draws, stderr, seed, forward=False)
+
+    def transitions(
+        self, start: Any = None, stop: Any = None, *, by: str | None = None, seed: Seed = None
+    ) -> pd.DataFrame:
+        """For each type at `start` (a row), the share of its descendants of each type at `stop`.
+
+        Both are observed times, by default the first and last. An earlier `stop` gives ancestors.
+        """
+        start, stop = (
+            self.moment(start, "start", self.times[0]),
+            self.moment(stop, "stop", self.times[-1]),
+        )
+        return lineage.transitions(self, start, stop, by, as_generator(seed))
+
+    def growth(self, rows: Any, start: Any = None) -> Any:
+        """Each row's growth rate per time unit; death is negative. `start` is as for `transport`.
+
+        Without prior rates it is relative: the population as a whole keeps its size.
+        """
+        table = self.read(rows)
+        rates = lineage.rates(self, table, start)
+        if table.kind in ("frame", "cells"):
+            return pd.Series(rates.numpy(), lineage.index_of(table), name="growth")
+        return rates if table.kind == "tensor" else rates.numpy()
+
+    def couplings(self, data: Any, *, seed: Seed = None) -> dict[tuple[Any, Any], Any]:
+        """Sparse plans between the data's consecutive times, as CellRank's RealTimeKernel takes.
+
+        The keys are pairs of the time column's own values. Each plan has the earlier rows down and
+        the later ones across, in their order in `data`: an AnnData for cells, else a CSR matrix.
+        """
+        return lineage.couplings(self, self.read(data), as_generator(seed))
+
+    def annotate(
+        self, adata: Any, *, by: str | None = None, copy: bool = False, seed: Seed = None
+    ) -> Any:
+        """Add the coordinates, velocity, growth and fates `by` an annotation to an AnnData.
+
+        It is changed in place, or with `copy`, a changed copy is returned. Keys start or end with
+        "driftbridge".
+        """
+        return annotation.annotate(self, adata, by, copy, seed)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the run to a folder, replacing any run there; `db.load` reads it back."""
         if _is_given(self.process):
             raise InputError("Save the model itself, and call given() after loading it.")
         content = {"process": self.process, "schema": self.schema, "report": dict(self.report)}
+        parts = {"bend": self.bend, "grown": self.grown, "atlas": self.atlas}
+        content |= {name: part for name, part in parts.items() if part is not None}
         store.save(Path(folder).expanduser(), content, SAVED)
 
-    def _conditioned(self, table: Table) -> Process:
+    def conditioned(self, table: Table) -> Process:
         """The process for these rows: with the given label, or their own, or none."""
         names = self.schema.labels and self.schema.labels.columns
         if not self.schema.labels or not names or _is_given(self.process):
@@ -254,21 +395,22 @@ class Model:
         side, _, _ = table.side(names[0] if len(names) == 1 else names, "label")
         return self.process.given(self.schema.labels.read(side))
 
-    def _moment(self, value: Any, name: str, default: float | None = None) -> float:
+    def moment(self, value: Any, name: str, default: float | None = None) -> float:
+        """A time in any form as a number within the span."""
         return self.process.moment(
             default if value is None else self.schema.clock.read(value, name), name
         )
 
-    def _starts(self, table: Table, start: Any) -> np.ndarray:
-        """The time at which each row is."""
-        given = np.full(len(table.frame), self._moment(start, "start", self.times[0]))
+    def starts(self, table: Table, start: Any, default: int = 0) -> np.ndarray:
+        """The time at which each row is: `start`, or its own, or else `times[default]`."""
+        given = np.full(len(table.frame), self.moment(start, "start", self.times[default]))
         if self.schema.time is None or not self.schema.has(table, self.schema.time):
             return given
         side, _, _ = table.side(self.schema.time, "time")
         column = side.frame.iloc[:, 0]
         if start is not None and column.isna().all():
             return given
-        times, clock = read_times(column, lambda row: side.where(row, 0), self.schema.clock)
+        times, clock, *_ = times_of(table, self.schema.time, self.schema.clock)
         own = self.schema.clock.adopt(times, clock, f"{table.name}, column {column.name!r},")
         if start is None:
             for t in np.unique(own):
@@ -289,23 +431,22 @@ class Model:
             )
         return frame
 
+    def _like(self, rows: Any, table: Table, frame: pd.DataFrame) -> Any:
+        """A frame of results as the kind of thing that `rows` was."""
+        if table.kind in ("frame", "cells"):
+            return self.embedding().wrap(frame) if table.kind == "cells" else frame
+        values = frame.to_numpy(copy=True).reshape(len(frame), *table.event or ())
+        return torch.from_numpy(values).to(rows.device) if isinstance(rows, Tensor) else values
+
 
 def load(folder: str | os.PathLike[str]) -> Model:
     """Open a run that `Model.save` or `driftbridge fit` wrote. Nothing in it is executed."""
     return store.load(
         Path(folder).expanduser(),
         SAVED,
-        lambda process, schema, report: Model(process, schema, Report(report)),
+        lambda process, schema, report, **parts: Model(process, schema, Report(report), **parts),
     )
 
 
 def _is_given(process: Process) -> bool:
     return isinstance(process.pieces[0], Given)
-
-
-def _like(rows: Any, table: Table, frame: pd.DataFrame) -> Any:
-    """A frame of results as the kind of thing that `rows` was."""
-    if table.kind == "frame":
-        return frame
-    values = frame.to_numpy(copy=True).reshape(len(frame), *table.event or ())
-    return torch.from_numpy(values).to(rows.device) if isinstance(rows, Tensor) else values

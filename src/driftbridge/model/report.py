@@ -22,7 +22,8 @@ Arrivals = dict[float, tuple[float, Tensor, Tensor]]
 class Report(dict[str, Any]):
     """A dictionary of plain values that prints as a summary."""
 
-    def __str__(self) -> str:
+    def settings(self) -> str:
+        """What was fitted, what was chosen and why."""
         names = f": {checks.listing(self['columns'], 8)}" if self["columns"] else ""
         lines = [
             f"A {self['kind']} on {sum(self['rows']):,} rows, by the {self['method']} method, "
@@ -31,6 +32,8 @@ class Report(dict[str, Any]):
         ]
         if self["image"]:
             lines[-1] = "Images    {} channel(s), {} × {} pixels".format(*self["image"])
+        if self.get("embedding"):
+            lines[-1] = f"Features  {self['features']:,}: {self['embedding']}"
         if labels := self["labels"]:
             lines.append(
                 f"Labels    {labels if isinstance(labels, str) else checks.listing(labels)}"
@@ -38,10 +41,16 @@ class Report(dict[str, Any]):
         if self["left_out"]:
             reasons = (f"{name!r} ({reason})" for name, reason in self["left_out"].items())
             lines.append(f"Left out  {', '.join(reasons)}")
+        if self.get("kept"):
+            lines.append(f"Kept      {checks.listing(self['kept'])}, for fates")
         if self["kind"] == "time course":
             lines.append(f"Times     {self['clock']}")
         if "sigma" in self:
             lines.append(f"Sigma     {self['sigma']:.4g}, {self['sigma_reason']}")
+        for name in ("shape", "pull", "growth"):
+            if self.get("trials") or self.get(f"{name}_reason") == "as given":
+                value = {True: "estimated", False: "none"}.get(self[name], self[name])
+                lines.append(f"{name.capitalize():<10}{value}, {self[f'{name}_reason']}")
         times = self["times"] if len(self["times"]) > 1 else [0, 1]
         for index, span in enumerate(self["spans"]):
             rows = self["rows"][index : index + 2]
@@ -51,7 +60,11 @@ class Report(dict[str, Any]):
             lines += textwrap.wrap(
                 span.get("reason", ""), 96, initial_indent=" " * 10, subsequent_indent=" " * 10
             )
-        lines += [
+        return "\n".join(lines + [f"Note: {note}" for note in self["notes"]])
+
+    def __str__(self) -> str:
+        lines = [
+            self.settings(),
             "",
             "Energy distance to the data, in standard deviations. 'Unmoved' is where the paths",
             "began; 'floor' is what a fresh sample of the true distribution would score.",
@@ -65,7 +78,7 @@ class Report(dict[str, Any]):
             )
             verdict = "matched" if score["matched"] else "NOT matched"
             lines.append(f"{score['time']:>10g}{score['from']:>10g}{rows:>10,}{figures}  {verdict}")
-        return "\n".join(lines + [f"Note: {note}" for note in self["notes"]])
+        return "\n".join(lines)
 
     __repr__ = __str__
 

@@ -1,6 +1,7 @@
 """`validate`: how well a time course predicts a snapshot that it has not seen."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,21 @@ import torch
 from torch import Generator, Tensor
 
 from driftbridge import checks
-from driftbridge.data.clock import read_times
-from driftbridge.data.tables import Table, read
+from driftbridge.data.series import read_course
+from driftbridge.data.snapshots import times_of
 from driftbridge.errors import InputError
 from driftbridge.metrics import earth_mover, energy_distance
 from driftbridge.model.fitting import fit
+from driftbridge.model.lineage import for_rows, states_of
 from driftbridge.numerics.plans import sinkhorn
-from driftbridge.numerics.random import Seed, as_generator, as_integer, permutation, subsample
+from driftbridge.numerics.random import (
+    Seed,
+    as_generator,
+    as_integer,
+    permutation,
+    resample,
+    subsample,
+)
 
 MODEL, FLOOR = "model", "sampling floor"
 MEASURES = {"W1": earth_mover, "energy": energy_distance}
@@ -27,10 +36,20 @@ class Validation:
 
     scores: pd.DataFrame
 
+    def records(self) -> list[dict[str, Any]]:
+        """The scores as plain values, which a report can hold."""
+        return list(self.scores.to_dict("records"))
+
     @property
     def means(self) -> pd.DataFrame:
         """Over the held-out times, for each method."""
         return self.scores.groupby("method", sort=False)[list(MEASURES)].mean()
+
+    @property
+    def loses(self) -> bool:
+        """Whether any baseline beats the model on either distance."""
+        means = self.means.drop(FLOOR)
+        return bool((means < means.loc[MODEL]).any(axis=None))
 
     @property
     def verdict(self) -> str:
@@ -43,16 +62,15 @@ class Validation:
             return f"The model LOSES {', and '.join(losses)}."
         return "The model beats every baseline on both distances."
 
+    def table(self, measure: str) -> pd.DataFrame:
+        """One distance, with a row for each method and a column for each held-out time."""
+        table = self.scores.pivot_table(measure, "method", "time", sort=False)
+        table = table.rename(columns="{:g}".format).assign(mean=self.means[measure])
+        return table.rename_axis(index=None, columns=None)
+
     def __str__(self) -> str:
-        parts = []
-        for measure in MEASURES:
-            table = self.scores.pivot_table(measure, "method", "time", sort=False)
-            table = table.rename(columns="{:g}".format).assign(mean=self.means[measure])
-            parts.append(
-                table.rename_axis(index=None, columns=measure).to_string(
-                    float_format="{:.4g}".format
-                )
-            )
+        tables = (self.table(measure).rename_axis(columns=measure) for measure in MEASURES)
+        parts = [table.to_string(float_format="{:.4g}".format) for table in tables]
         heading = (
             "Distance to each snapshot when it is left out, in the data's units; less is better."
         )
@@ -62,9 +80,12 @@ class Validation:
 
 
 def validate(
-    data: Any, *, time: Any, rows: int = 2000, seed: Seed = None, **options: Any
+    data: Any, *, time: Any = None, rows: int = 2000, seed: Seed = None, **options: Any
 ) -> Validation:
     """Leave out each inner time in turn, fit the rest afresh, and predict it from the time before.
+
+    Each fit makes its own principal components and its own choices, and distances are in its
+    coordinates. Under growth, rows count by their descendants.
 
     The baselines are that earlier snapshot unmoved, and straight lines to the next one, with rows
     paired at random or by exact transport. The floor is between two samples of the held-out rows,
@@ -74,9 +95,10 @@ def validate(
         data, time, options: As for `fit`.
         rows: The most of each snapshot to compare. Exact W1 takes cubic time.
     """
-    table, seed = read(data), as_integer(seed)
-    side = table.side(time, "time")[0]
-    stamps = read_times(side.frame.iloc[:, 0], lambda row: side.where(row, 0))[0]
+    (table, time), seed = read_course(data, time), as_integer(seed)
+    if time is None:
+        raise InputError("Say which column holds the times, with time= (--time).")
+    stamps = times_of(table, time)[0]
     times, rows = np.unique(stamps).tolist(), checks.count(rows, "rows", least=2, most=10_000)
     if len(times) < 3:
         raise InputError(
@@ -88,24 +110,20 @@ def validate(
         given = {
             key: _rows_of(value, known)
             for key, value in (options | {"time": time}).items()
-            if key in ("time", "label")
+            if key in ("time", "label", "growth", "keep")
         }
-        model = fit(_subset(table, known), seed=seed, **options | given)
-        places = model.schema.locate(table)
-        x0, held, x1 = (
-            torch.tensor(_subset(table, stamps == t).numbers(places)) for t in (before, now, after)
+        model = fit(table.subset(known), seed=seed, **options | given)
+        first, middle, last = (model.read(table.subset(stamps == t)) for t in (before, now, after))
+        x0, held, x1 = (states_of(model, each) for each in (first, middle, last))
+        weights = (
+            torch.ones(len(x0)) if model.grown is None else model.grown.factor(x0, before, now)
         )
-        start = np.flatnonzero(stamps == before)[permutation(len(x0), generator)[:rows].numpy()]
-        bound = model
-        if "label" in given and np.ndim(options["label"]) and len(options["label"]) == len(stamps):
-            bound = model.given(np.asarray(options["label"])[start])
-        moved = bound.transport(_subset(table, start), before, now, seed=seed)
-        moved = (
-            moved.iloc[:, places]
-            if table.kind == "frame"
-            else moved.reshape(len(start), -1)[:, places]
-        )
-        guesses = {MODEL: torch.tensor(np.asarray(moved, dtype=float))}
+        start, process = resample(weights, min(rows, len(x0)), generator), model.conditioned(first)
+        label: Any = options.get("label")
+        if np.ndim(label) and len(label) == len(stamps):
+            process = model.given(np.asarray(label)[stamps == before]).process
+        moved = model.carry(for_rows(process, start, len(x0)), x0[start], [before, now], seed=seed)
+        guesses = {MODEL: moved[1]}
         guesses |= _baselines(x0, x1, (now - before) / (after - before), rows, generator)
         held = held[permutation(len(held), generator)]
         pairs = {name: (guess, held[:rows]) for name, guess in guesses.items()}
@@ -130,17 +148,10 @@ def _baselines(
     }
 
 
-def _subset(table: Table, chosen: np.ndarray) -> Table:
-    beside = {
-        name: values[chosen]
-        for name, values in table.beside.items()
-        if values.shape[:1] == table.frame.shape[:1]
-    }
-    return replace(table, frame=table.frame.iloc[chosen], beside=beside)
-
-
 def _rows_of(value: Any, chosen: np.ndarray) -> Any:
     """A column's name as it is, or the chosen ones of a value for each row."""
+    if isinstance(value, Mapping):
+        return {name: _rows_of(each, chosen) for name, each in value.items()}
     if not np.ndim(value) or len(value) != len(chosen):
         return value
     return (

@@ -15,7 +15,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,18 @@ BITS = 1 / math.log(2)  # logits are in base 2, since exp2 is three times faster
 BLOCK = 2**20  # entries: with its float32 copy, a block stays in a CPU's cache
 
 
+class Slack(NamedTuple):
+    """Marginals that may give way, at a price of ρ · KL from their weights.
+
+    Attributes:
+        prices: ρ for the rows and for the columns; infinity holds one fixed.
+        costs: Each side's own part of the cost, which matters only if its mass can change.
+    """
+
+    prices: tuple[float, float]
+    costs: tuple[Tensor, Tensor]
+
+
 class Clouds:
     """Two weighted clouds, centred and scaled, and the scratch space for their products.
 
@@ -39,6 +51,8 @@ class Clouds:
     So offsets and units cost no digits: `x` and `y` have mean 0 and mean square 1, and a
     regulariser ε in the user's units is ε / `unit` here.
     """
+
+    slack: Slack | None = None
 
     def __init__(self, x: Tensor, y: Tensor, a: Tensor, b: Tensor, unit: float = 1.0) -> None:
         self.x, self.y, self.a, self.b, self.unit = x, y, a, b, unit
@@ -103,7 +117,9 @@ class Kernel:
 
     def __init__(self, clouds: Clouds, epsilon: float, tol: float, memory: int = MEMORY) -> None:
         self.clouds, self.epsilon, self.tol, self.memory = clouds, epsilon, tol, memory
-        self.a, self.b = clouds.a, clouds.b
+        self.a, self.b = clouds.a, clouds.b  # with slack, the masses that the last pass asked for
+        self.slack = clouds.slack or Slack((math.inf, math.inf), (clouds.a, clouds.b))
+        self.give = epsilon / self.slack.prices[1]
         self.dtype = torch.float32 if tol >= 1e-5 else torch.float64
         self.anchor: Tensor | None = None
         self.window: float | None = None  # a sparse block keeps the logits this near its peak
@@ -124,28 +140,60 @@ class Kernel:
             shift, high = torch.zeros_like(h), 0.0
         else:
             shift = h - self.anchor
-        a = self.clouds.a
         scaling = (shift - high).exp()
         v = scaling if self.window else scaling.to(self.dtype)
-        # Results go into arrays made beforehand: small ones kept between large ones would
-        # fragment the heap until it was as large as the whole kernel.
-        columns, sums = torch.zeros_like(h), torch.empty_like(a)
-        for block in self.blocks():
-            total = _times(block.matrix, v)
-            columns += _times(block.matrix, (a[block.rows] / total).to(v.dtype), transposed=True)
-            sums[block.rows] = total
+        columns, sums = self._sums(v)
         rows = sums.log() + self.peaks / BITS + self.centre + high
         columns *= scaling
+        if self.give:
+            self.b = self._wanted(h).softmax(0).clamp_(min=1e-100)
         # A column that the floor or the truncation hides needs its true sum to be moved far enough.
-        starved = (columns < 1e-7 * self.clouds.b).nonzero()[:, 0] if self.fresh else None
+        starved = (columns < 1e-7 * self.b).nonzero()[:, 0] if self.fresh else None
         columns = columns.clamp_(min=1e-300).log_()
         if starved is not None and len(starved):
             columns[starved] = h[starved] + soft_maximum(
-                self.clouds.y[starved] / self.epsilon, self.clouds.x, a.log() - rows
+                self.clouds.y[starved] / self.epsilon, self.clouds.x, self.a.log() - rows
             )
         if self.window and not self.fresh:
-            columns = torch.maximum(columns, self.clouds.b.log() - self.window)
+            columns = torch.maximum(columns, self.b.log() - self.window)
         return rows, columns
+
+    def _sums(self, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Σ_i a_i K_ij / (K v)_i for each column, and K v."""
+        # Results go into arrays made beforehand: small ones kept between large ones would
+        # fragment the heap until it was as large as the whole kernel.
+        columns, sums = torch.zeros_like(self.b), torch.empty_like(self.a)
+        free, level = self.slack.prices[0] < math.inf, sums.new_tensor(-math.inf)
+        for block in self.blocks():
+            sums[block.rows] = total = _times(block.matrix, v)
+            mass = self.a[block.rows]
+            if free:  # the masses total 1 only at the end, so those so far are scaled down
+                logs = self._sent(total.log() + self.peaks[block.rows] / BITS, block.rows)
+                before, level = level, level.logaddexp(logs.logsumexp(0))
+                columns *= (before - level).exp()
+                mass = (logs - level).exp()
+            columns += _times(block.matrix, (mass / total).to(v.dtype), transposed=True)
+        if free:
+            self.a = self._sent(sums.log() + self.peaks / BITS).softmax(0).clamp_(min=1e-100)
+        return columns, sums
+
+    def _sent(self, logs: Tensor, rows: slice = slice(None)) -> Tensor:
+        """The log-mass that free rows send, up to a constant, given log Σ_j K_ij exp(h_j)."""
+        gains = self.epsilon * logs - self.slack.costs[0][rows]
+        return self.clouds.a[rows].log() + gains / (self.slack.prices[0] + self.epsilon)
+
+    def _wanted(self, h: Tensor) -> Tensor:
+        """The log-mass that free columns ask for at h, up to a constant."""
+        log_b = self.clouds.b.log()
+        return log_b - self.give * (h - log_b) - self.slack.costs[1] / self.slack.prices[1]
+
+    def value(self, h: Tensor, rows: Tensor) -> Tensor:
+        """The semi-dual J at h. With slack, each side's mean becomes a soft minimum."""
+        price = self.slack.prices[0]
+        gained = -self._wanted(h).logsumexp(0) / self.give if self.give else self.b @ h
+        if price == math.inf:
+            return gained - self.a @ rows
+        return gained - self._sent(rows).logsumexp(0) * (1 + price / self.epsilon)
 
     def is_faithful(self) -> bool:
         """Whether the last pass can be trusted as final. If not, the next one will be."""

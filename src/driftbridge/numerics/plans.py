@@ -1,5 +1,6 @@
 """Transport plans between point clouds: `sinkhorn`, and what it returns."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Generator, Tensor
 from driftbridge import checks
 from driftbridge.errors import InputError, NumericalError, warn
 from driftbridge.numerics.exact import solve_exact
-from driftbridge.numerics.kernels import MEMORY, Clouds, Kernel, soft_maximum
+from driftbridge.numerics.kernels import MEMORY, Clouds, Kernel, Slack, soft_maximum
 from driftbridge.numerics.random import Seed, as_generator, permutation, resample
 from driftbridge.numerics.sinkhorn import anneal
 from driftbridge.numerics.tensors import as_points, as_weights, same_event
@@ -25,7 +26,7 @@ class Plan:
 
     Attributes:
         x, y: The clouds, flattened to `(n, d)` and `(m, d)`. Every tensor here is float64.
-        a, b: Their weights, normalised to total 1.
+        a, b: Their weights, normalised to total 1. In unbalanced transport, those that it chose.
         f, g: The dual potentials.
         error: The L1 distances of the plan's two marginals from a and b, summed.
         converged: Whether `error` is within the tolerance that was asked for.
@@ -115,6 +116,7 @@ def sinkhorn(
     *,
     a: Any = None,
     b: Any = None,
+    rho: Any = None,
     tol: float = 1e-3,
     max_iterations: int = 5000,
     memory: int = MEMORY,
@@ -127,6 +129,9 @@ def sinkhorn(
         x, y: Points, `(n, *event)` and `(m, *event)`, at any scale or offset.
         epsilon: In the cost's units. 0 gives exact transport.
         a, b: Weights, each normalised to total 1. Equal by default.
+        rho: For unbalanced transport (Chizat et al. 2018), in the cost's units: the marginals may
+            move from a and b at a price of rho · KL. One number, or one for each side, of which
+            None holds that side fixed. The plan still totals 1, so `plan.a / a` is relative growth.
         tol: The L1 error allowed in the two marginals together.
         max_iterations: If these run out, the plan says so and a warning is issued.
         memory: Bytes of kernel to keep. What does not fit is recomputed in each iteration.
@@ -149,6 +154,9 @@ def sinkhorn(
     whole, in_x, in_y = Clouds.standardised(x, y, a, b), a > 0, b > 0
     clouds = whole if in_x.all() and in_y.all() else whole.subset(in_x, in_y)
     level, entries = epsilon / clouds.unit, None
+    f, g = _own_costs(x, y, a, b)
+    if prices := _prices(rho, epsilon, clouds.unit):
+        clouds.slack = Slack(prices, (f[in_x] / clouds.unit, g[in_y] / clouds.unit))
     if epsilon == 0:
         *found, iterations = solve_exact(clouds.on_cpu())
         rows, columns, mass, potential = (part.to(x.device) for part in found)
@@ -169,7 +177,6 @@ def sinkhorn(
         potential, peaks = level * (best.h - clouds.b.log()), level * best.rows
         error = max(best.error, kernel.rounding)
 
-    f, g = _own_costs(x, y, a, b)
     f[in_x] -= clouds.unit * peaks
     g[in_y] += clouds.unit * potential
     if clouds is not whole:
@@ -179,12 +186,31 @@ def sinkhorn(
             (g, ~in_y, whole.y, clouds.x, clouds.a.log() - peaks / soft),
         ):
             dual[idle] -= clouds.unit * soft * soft_maximum(points[idle] / soft, others, offsets)
+    if prices:
+        kernel.apply(best.h)  # the last pass may have been at another h
+        g[in_y] -= epsilon * (kernel.b / clouds.b).log()
+        a, b = a.masked_scatter(in_x, kernel.a), b.masked_scatter(in_y, kernel.b)
     if not error <= tol:
         warn(
             f"sinkhorn stopped after {iterations} iterations with a marginal error of {error:.2g}, "
             f"above tol = {tol:g}. Raise max_iterations, epsilon or tol."
         )
     return Plan(x, y, a, b, f, g, epsilon, error, error <= tol, iterations, entries)
+
+
+def _prices(rho: Any, epsilon: float, unit: float) -> tuple[float, float] | None:
+    sides = list(rho) if isinstance(rho, tuple | list) else [rho, rho]
+    if len(sides) != 2:
+        raise InputError(f"rho must be a number, or one for each side; got {rho!r}.")
+    first, last = (
+        math.inf if side in (None, math.inf) else checks.number(side, "rho", above=0) / unit
+        for side in sides
+    )
+    if first == last == math.inf:
+        return None
+    if not epsilon:
+        raise InputError("Unbalanced transport needs an epsilon above 0.")
+    return first, last
 
 
 def _own_costs(x: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -90,7 +90,7 @@ class GridKernel:
         pull, push: The kernel on logs, from the target's cells to the source's, and its transpose.
     """
 
-    rounding = 1e-13
+    rounding, give = 1e-13, 0.0
 
     def __init__(
         self, source: Tensor, target: Tensor, pull: Operator, push: Operator, tol: float
@@ -104,6 +104,9 @@ class GridKernel:
         self.passes += 1
         rows = self.rows.take(self.pull(self.columns.place(h)))
         return rows, self.columns.take(self.push(self.rows.place(self.log_a - rows))) + h
+
+    def value(self, h: Tensor, rows: Tensor) -> Tensor:
+        return self.b @ h - self.a @ rows
 
     def is_faithful(self) -> bool:
         return True

@@ -8,6 +8,9 @@ where c holds the column sums. Sinkhorn's own step, log(b/c), is that gradient w
 preconditioner. L-BFGS on top of it costs the same two products per iteration, and needs about
 the square root as many; `coarse` speeds up the slowest modes. Small ε is approached in
 stages, each starting the next.
+
+In unbalanced transport a and b give way as h moves. J stays concave with the same gradient, so
+the loop is the same (Séjourné, Vialard and Peyré 2022).
 """
 
 import math
@@ -31,16 +34,20 @@ REFRESH = 5
 
 
 class Gibbs(Protocol):
-    """What the loop needs of a kernel, on clouds or on a grid. The masses a and b are positive."""
+    """What the loop needs of a kernel, on clouds or on a grid. The masses b are positive."""
 
-    a: Tensor
     b: Tensor
+    give: float  # −∂ log b / ∂h, which is 0 in balanced transport
     tol: float
     rounding: float
     passes: int
 
     def apply(self, h: Tensor) -> tuple[Tensor, Tensor]:
         """log Σ_j K_ij exp(h_j) for each row, and the log of each of the plan's column sums."""
+        ...
+
+    def value(self, h: Tensor, rows: Tensor) -> Tensor:
+        """J(h), given the first result of `apply`."""
         ...
 
     def is_faithful(self) -> bool:
@@ -55,6 +62,7 @@ class Iterate(NamedTuple):
     rows: Tensor  # log Σ_j K_ij exp(h_j)
     step: Tensor  # log(b/c)
     gradient: Tensor  # b − c
+    mass: Tensor  # b
     value: float  # J
     error: float  # |b − c|₁
 
@@ -80,6 +88,7 @@ def anneal(
         kernel = Kernel(clouds, level, max(tol, STAGE_TOL) if stage else tol, memory)
         # The correction costs about a pass, and its float32 cannot resolve the smallest ε.
         worth_it = len(clouds.a) * len(log_b) >= 2**20 and level > 1e-5
+        worth_it = worth_it and clouds.slack is None  # slack itself damps the slowest modes
         coarse = partial(_slow_modes, clouds, basis, level) if worth_it else None
         best = ascend(kernel, log_b + potential / level, limit - bool(stage), coarse)
         limit -= kernel.passes
@@ -99,14 +108,13 @@ def ascend(
 
     `coarse(h)` gives columns M such that M M′ adds the slowest modes to the preconditioner.
     """
-    a, b = kernel.a, kernel.b
-    log_b = b.log()
 
     def evaluate(h: Tensor) -> Iterate:
         rows, columns = kernel.apply(h)
-        gradient = b - columns.exp()
-        value, error = torch.stack([b @ h - a @ rows, gradient.abs().sum()]).tolist()
-        return Iterate(h, rows, log_b - columns, gradient, value, error)
+        gradient = kernel.b - columns.exp()
+        value, error = torch.stack([kernel.value(h, rows), gradient.abs().sum()]).tolist()
+        step = (kernel.b.log() - columns) / (1 + kernel.give)
+        return Iterate(h, rows, step, gradient, kernel.b, value, error)
 
     history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=HISTORY)
     best = now = evaluate(h)
@@ -120,7 +128,7 @@ def ascend(
             continue
         if coarse and kernel.passes >= due and (now.error > 0.3 * before or now.error > 0.15):
             modes, due = coarse(now.h), kernel.passes + REFRESH
-        direction, before = _direction(now, b, history, modes), now.error
+        direction, before = _direction(now, kernel.give, history, modes), now.error
         slope, length = float(now.gradient @ direction), 1.0
         while True:
             trial = evaluate(now.h + length * direction)
@@ -142,9 +150,10 @@ def ascend(
 
 
 def _direction(
-    now: Iterate, b: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]], modes: Tensor | None
+    now: Iterate, give: float, history: deque[tuple[Tensor, Tensor, Tensor]], modes: Tensor | None
 ) -> Tensor:
     """L-BFGS's two loops (Nocedal 1980); with no history, Sinkhorn's step."""
+    b = now.mass * (1 + give)
     exact = torch.where(now.step.abs() > 1e-6, now.step / now.gradient, 1 / b)
     # A starved column's huge preconditioner is right for its own step, but would magnify history.
     # So would that of a column whose whole mass is less than its share of the error.

@@ -1,0 +1,180 @@
+"""The commands that say who becomes who."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import driftbridge as db
+from driftbridge.cli.app import By, Output, Rows, Run, Seed, Start, app, check_apart
+
+Stop = Annotated[
+    str | None,
+    typer.Option(
+        metavar="T", help="An observed time.  [default: the last; for ancestors, the first]"
+    ),
+]
+Draws = Annotated[int, typer.Option(min=2, metavar="N", help="Paths from each row.")]
+
+
+def _per_row(run: Path, rows: str, output: Path, method: str, **options: Any) -> None:
+    """Write a method's result for each row, after the row's ids and other columns."""
+    import pandas as pd
+
+    from driftbridge.data.formats import ARRAYS
+    from driftbridge.data.output import check_output, write
+
+    check_output(output)
+    check_apart(output, rows)
+    model = db.load(run)
+    table = model.read(rows)
+    result = pd.DataFrame(getattr(model, method)(table, **options))
+    if output.suffix.lower() not in ARRAYS:
+        others = table.without(model.schema.locate(table))
+        result = pd.concat([others, result.set_axis(others.index)], axis=1)
+    write(result, output)
+    print(f"Wrote {len(result):,} rows to {output}.")
+
+
+@app.command()
+def fates(
+    run: Run,
+    rows: Rows,
+    output: Output,
+    by: By = None,
+    start: Start = None,
+    stop: Stop = None,
+    draws: Draws = 64,
+    seed: Seed = 0,
+) -> None:
+    """Give each row's chances of becoming each type, with their standard errors."""
+    _per_row(
+        run,
+        rows,
+        output,
+        "fates",
+        start=start,
+        stop=stop,
+        by=by,
+        draws=draws,
+        stderr=True,
+        seed=seed,
+    )
+
+
+@app.command()
+def ancestors(
+    run: Run,
+    rows: Rows,
+    output: Output,
+    by: By = None,
+    start: Annotated[
+        str | None,
+        typer.Option(
+            metavar="T", help="The rows' time.  [default: their time column, or the last]"
+        ),
+    ] = None,
+    stop: Stop = None,
+    draws: Draws = 64,
+    seed: Seed = 0,
+) -> None:
+    """Give each row's chances of having come from each type, with their standard errors."""
+    _per_row(
+        run,
+        rows,
+        output,
+        "ancestors",
+        start=start,
+        stop=stop,
+        by=by,
+        draws=draws,
+        stderr=True,
+        seed=seed,
+    )
+
+
+@app.command()
+def growth(run: Run, rows: Rows, output: Output, start: Start = None) -> None:
+    """Give each row's estimated rate of growth, per time unit."""
+    _per_row(run, rows, output, "growth", start=start)
+
+
+@app.command()
+def transitions(
+    run: Run,
+    by: By = None,
+    start: Annotated[
+        str | None, typer.Option(metavar="T", help="An observed time.  [default: the first]")
+    ] = None,
+    stop: Annotated[
+        str | None, typer.Option(metavar="T", help="Another.  [default: the last]")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="For the table.")
+    ] = None,
+    seed: Seed = 0,
+) -> None:
+    """Print the share of each type's descendants in each later type."""
+    from driftbridge.data.output import check_output, write
+
+    if output is not None:
+        check_output(output)
+    table = db.load(run).transitions(start, stop, by=by, seed=seed)
+    print(table.to_string(float_format="{:.3f}".format))
+    if output is not None:
+        write(table, output)
+
+
+@app.command()
+def annotate(
+    run: Run,
+    cells: Annotated[Path, typer.Argument(metavar="CELLS", help="An .h5ad file.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="For the annotated copy.")
+    ] = None,
+    in_place: Annotated[bool, typer.Option("--in-place", help="Change CELLS itself.")] = False,
+    by: By = None,
+    seed: Seed = 0,
+) -> None:
+    """Add coordinates, velocity, growth and fates to an h5ad file."""
+    from driftbridge.data.output import check_output
+    from driftbridge.model.annotation import annotate_file
+
+    if in_place == (output is not None):
+        raise db.InputError("Give either -o FILE, for an annotated copy, or --in-place.")
+    if output is not None:
+        check_apart(output, str(cells))
+    if {path.suffix.lower() for path in (cells, output or cells)} != {".h5ad"}:
+        raise db.InputError(
+            "annotate reads and writes .h5ad files. For tables, use fates or growth."
+        )
+    check_output(output or cells, cells=True)
+    annotate_file(db.load(run), cells, output or cells, by, seed)
+    print(f"Wrote {output or cells}.")
+
+
+@app.command()
+def couplings(
+    run: Run,
+    cells: Annotated[
+        str, typer.Argument(metavar="CELLS", help="An .h5ad file with the time column.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to fill.")
+    ],
+    seed: Seed = 0,
+) -> None:
+    """Write sparse couplings, as CellRank's RealTimeKernel.from_wot reads them."""
+    import re
+
+    from driftbridge.data.output import write
+    from driftbridge.files import check_writable
+
+    check_writable(output)
+    model = db.load(run)
+    if (table := model.read(cells)).kind != "cells":
+        raise db.InputError("couplings takes an .h5ad file. For a table, use Model.couplings.")
+    for times, plan in model.couplings(table, seed=seed).items():
+        first, last = (re.sub(r"[^\w .+-]", "-", str(t)) for t in times)
+        write(plan, path := output / f"coupling_{first}_{last}.h5ad")
+        print(f"Wrote {path}.")

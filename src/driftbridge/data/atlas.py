@@ -1,0 +1,108 @@
+"""`Atlas`: observed rows with their annotations, such as cell types, which fates are told in."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Generator, Tensor
+
+from driftbridge import checks
+from driftbridge.data.names import ID, key
+from driftbridge.data.tables import Table
+from driftbridge.errors import InputError
+from driftbridge.numerics.random import permutation
+
+MOST_UNASKED, MOST_CLASSES = 100, 1000
+ANNOTATED, PLAIN = 10_000, 1000
+"""Rows of each snapshot that are kept, with annotations and without."""
+
+
+@dataclass(frozen=True)
+class Atlas:
+    """For each observed time, some states in random order and what is known of them.
+
+    Attributes:
+        classes: The values of each annotation.
+        codes: For each annotation and time, each row's place in `classes`, or −1 if it has none.
+        contexts: Each row's label, if the model takes one.
+    """
+
+    rows: list[Tensor]
+    classes: dict[str, list[str]]
+    codes: dict[str, list[Tensor]]
+    contexts: list[Tensor] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        clouds: Sequence[Tensor],
+        annotations: pd.DataFrame,
+        contexts: Sequence[Tensor] | None,
+        generator: Generator,
+    ) -> "Atlas":
+        """`annotations` has a row for each of the clouds', end to end."""
+        most = min(ANNOTATED if annotations.shape[1] else PLAIN, 2**22 // clouds[0][0].numel())
+        some = [permutation(len(x), generator)[: max(most, 16)] for x in clouds]
+
+        def kept(parts: Sequence[Tensor]) -> list[Tensor]:
+            return [part[rows] for part, rows in zip(parts, some, strict=True)]
+
+        classes, codes = {}, {}
+        for name, column in annotations.items():
+            found, values = pd.factorize(column, sort=column.dtype != object)
+            order = np.argsort(values.astype(str)) if column.dtype == object else range(len(values))
+            classes[name] = [_spelt(values[k]) for k in order]
+            found = np.append(np.argsort(order), -1)[found]
+            codes[name] = kept(torch.from_numpy(found).split([len(x) for x in clouds]))
+        return cls(kept(clouds), classes, codes, kept(contexts) if contexts else None)
+
+    def name(self, by: Any) -> str:
+        """The annotation that `by` names. It may be None if there is only one."""
+        found = [name for name in self.classes if by is None or key(name) == key(by)]
+        if by in found or len(found) == 1:
+            return by if by in found else found[0]
+        problem = "Say which annotation, with by=" if by is None else f"The model has no {by!r}"
+        raise InputError(
+            f"{problem}. It kept {checks.listing(self.classes) or 'no annotations'}. "
+            "To keep another column, fit with keep= (--keep)."
+        )
+
+
+def annotations_of(
+    table: Table, keep: Any, side: int = 0
+) -> tuple[dict[str, pd.Series], list[int]]:
+    """What `keep` names or holds, and the places of the columns that it uses.
+
+    `side` picks from a tuple of two arrays, one for the data and one for the target.
+    """
+    if not isinstance(keep, Mapping):
+        keep = {str(name): name for name in ([keep] if isinstance(keep, str) else keep or ())}
+    found, places = {}, list[int]()
+    for name, given in keep.items():
+        paired = isinstance(given, tuple) and len(given) == 2 and len(table) != 2
+        if (given := given[side] if paired else given) is None:
+            continue
+        column, used, _ = table.side(given, f"keep[{name!r}]")
+        found[str(name)], places = column.frame.iloc[:, 0], places + used
+        checks.count(found[str(name)].nunique(), f"The count of {name!r} values", most=MOST_CLASSES)
+    return found, places
+
+
+def classlike(table: Table, used: Collection[int]) -> dict[str, pd.Series]:
+    """Spare columns with a few values that many rows share. Ids and free text are never such."""
+    spare = {str(n): c for p, (n, c) in enumerate(table.frame.items()) if p not in used}
+    spare |= {n: pd.Series(v) for n, v in table.beside.items() if v.shape == (len(table),)}
+    return {
+        name: column
+        for name, column in spare.items()
+        if name and not ID.fullmatch(name) and column.dtype.kind not in "fMm"
+        and 2 <= (count := column.astype(str).nunique()) <= min(MOST_UNASKED, len(column) / 5)
+        and (column.dtype.kind not in "iu" or count <= MOST_UNASKED / 2)
+    }  # fmt: skip
+
+
+def _spelt(value: Any) -> str:
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)

@@ -1,0 +1,97 @@
+"""The binary formats of tables: NumPy's, Parquet and Excel."""
+
+import io
+import warnings
+import zipfile
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pandas as pd
+
+from driftbridge import checks
+from driftbridge.data.text import Text, parse_text
+from driftbridge.errors import InputError
+
+TEXTS = (".csv", ".tsv", ".txt", ".tab", ".dat", "")
+ARRAYS, PARQUETS, WORKBOOKS = (".npy", ".npz"), (".parquet", ".pq"), (".xlsx", ".xlsm")
+SUFFIXES = (*TEXTS, *ARRAYS, *PARQUETS, *WORKBOOKS, ".h5ad")
+SHEET_ROWS, SHEET_COLUMNS = 2**20 - 1, 2**14
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of an npz file by name, or that of an npy file under ""."""
+    try:
+        with path.open("rb") as handle:
+            content = np.load(handle, allow_pickle=False)
+            return {"": content} if isinstance(content, np.ndarray) else dict(content)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path} is damaged or holds Python objects, which are never loaded. Save it again "
+            "with numpy.save, as numbers or fixed-width text."
+        ) from error
+
+
+def read_parquet(path: Path) -> pd.DataFrame:
+    """The file's frame, with its index."""
+    arrow = checks.extra("pyarrow", "tables")
+    try:
+        return pd.read_parquet(path, engine="pyarrow")
+    except (arrow.ArrowException, ValueError) as error:
+        raise InputError(f"{path} cannot be read as Parquet: {error}") from error
+
+
+def sheets(path: Path) -> list[str]:
+    """The names of a workbook's sheets that hold anything."""
+    return [name for name, top in _read_sheets(path, None, 50).items() if not top.empty]
+
+
+def read_sheet(path: Path, name: str | None) -> Text:
+    """The named sheet, or the only one. Titles, headers and gaps are read as in a CSV file."""
+    known = sheets(path)
+    if not known:
+        raise InputError(f"{path} is empty.")
+    if (name := known[0] if name is None and len(known) == 1 else name) not in known:
+        raise InputError(
+            f"{path} has the sheets {checks.listing(known)}. Choose one, as in {path}:{known[0]}."
+        )
+    text = _read_sheets(path, [name], None)[name].to_csv(header=False, index=False, sep="\t")
+    return parse_text(io.StringIO(text), f"{path}:{name}", ["\t"])
+
+
+def write_sheet(frame: pd.DataFrame, handle: IO[bytes]) -> None:
+    """A workbook of one sheet, in which text stays text even if it looks like a formula."""
+    openpyxl = checks.extra("openpyxl", "tables")
+    checks.count(frame.shape[1], "A sheet's count of columns", most=SHEET_COLUMNS)
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def cell(value: object) -> object:
+        if not isinstance(value, str):
+            return None if pd.isna(value) else value
+        text = openpyxl.cell.cell.ILLEGAL_CHARACTERS_RE.sub("\ufffd", value)
+        made = openpyxl.cell.WriteOnlyCell(sheet, text)
+        made.data_type = "s"
+        return made
+
+    sheet.append([cell(name) for name in frame.columns])
+    for row in frame.itertuples(index=False):
+        sheet.append([cell(value) for value in row])
+    book.save(handle)
+
+
+def _read_sheets(path: Path, names: list[str] | None, rows: int | None) -> dict[str, pd.DataFrame]:
+    checks.extra("openpyxl", "tables")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
+            return pd.read_excel(
+                path,
+                names,
+                header=None,
+                dtype=object,
+                na_filter=False,
+                nrows=rows,
+                engine="openpyxl",
+            )
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        raise InputError(f"{path} cannot be read as an Excel workbook: {error}") from error

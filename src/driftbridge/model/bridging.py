@@ -1,0 +1,126 @@
+"""From two or more snapshots to a chain of bridges, with a time course's growth and shape."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Generator
+
+from driftbridge import checks
+from driftbridge.courses.bends import MOST_PULL, PATHS, Bend
+from driftbridge.courses.growth import Growth
+from driftbridge.courses.shapes import SHAPES
+from driftbridge.courses.trials import Settings, choose
+from driftbridge.data.snapshots import Snapshots
+from driftbridge.errors import InputError
+from driftbridge.model.choosing import METHODS, Span, bridge
+from driftbridge.numerics.linalg import centred
+from driftbridge.numerics.random import resample
+from driftbridge.process import Process, chain
+from driftbridge.references import Brownian
+
+NOISE_SHARE, IMAGE_NOISE_SHARE = 0.25, 1.0
+MOST_GROWTH = 50
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `fit` that belong to bridges. None leaves one to be chosen."""
+
+    sigma: float | None
+    shape: str | None
+    pull: float | None
+    growth: bool | None
+    paired: bool
+    method: str | None
+    network: str | None
+    steps: int | None
+
+
+def bridges(
+    snapshots: Snapshots, asked: Request, generator: Generator
+) -> tuple[Process, Bend | None, Growth | None, dict[str, Any]]:
+    """The chain, its bend and its growth if it has them, and what to report."""
+    clouds, times, contexts = snapshots.clouds, snapshots.times, snapshots.contexts
+    settings, chosen = _settle(snapshots, asked, generator)
+    clouds = [x.float() for x in clouds] if snapshots.schema.image else clouds
+    growth, bend, pieces = None, None, []
+    if settings.growth:
+        growth = Growth.fit(clouds, times, settings.sigma, snapshots.rates, generator)
+    for k, ends in enumerate(pairwise(times)):
+        weights = None if growth is None else growth.factor(clouds[k], *ends)
+        span = Span(
+            clouds[k : k + 2], Brownian(settings.sigma), ends, contexts and contexts[k : k + 2],
+            asked.paired, asked.network, asked.steps, weights,
+        )  # fmt: skip
+        pieces.append(bridge(span, asked.method, generator))
+    process = chain(pieces)
+    if settings.shape != "straight" or settings.pull:
+        populations = [process] * len(pieces)
+        if contexts:
+            drawn = (c[resample(torch.ones(len(c)), PATHS, generator)] for c in contexts[:-1])
+            populations = [process.given(context) for context in drawn]
+        bend = Bend.fit(populations, clouds, settings.shape, settings.pull, generator)
+    used = dict.fromkeys(piece.report["solver"] for piece in pieces)
+    chosen |= {"method": " and ".join(used), "paired": asked.paired}
+    if contexts and snapshots.schema.labels and snapshots.schema.labels.classes:
+        chosen["classes"] = [context.bincount().tolist() for context in contexts]
+    return process, bend, growth, chosen
+
+
+def default_sigma(snapshots: Snapshots) -> tuple[float, str]:
+    """Noise that moves a point by a quarter of a column's spread over a typical span."""
+    clouds = snapshots.clouds
+    spreads = torch.stack([centred(x - x[0]).square().mean(0) for x in clouds]).mean(0).sqrt()
+    # The geometric mean, so that one column in large units does not drown the others in noise.
+    typical = float(spreads[spreads > 0].log().mean().exp()) if spreads.any() else 0.0
+    typical = max(typical, float(spreads.max()) / 100)
+    gap = median(after - before for before, after in pairwise(snapshots.times))
+    if snapshots.schema.image:
+        reason = "chosen: over a typical span it adds the spread of a typical pixel"
+        return IMAGE_NOISE_SHARE * float(spreads.square().mean() / gap) ** 0.5, reason
+    reason = "chosen: over a typical span it adds a quarter of a typical column's spread"
+    return NOISE_SHARE * typical / gap**0.5, reason
+
+
+def _settle(
+    snapshots: Snapshots, asked: Request, generator: Generator
+) -> tuple[Settings, dict[str, Any]]:
+    """What was asked for, and trials for the rest."""
+    if asked.method is not None:
+        checks.choice(asked.method, "A bridge's method", METHODS)
+    images, gaussian = bool(snapshots.schema.image), asked.method == "gaussian"
+    balanced = {"known pairs": asked.paired, "labels": snapshots.contexts, "images": images}
+    limit = next((name for name, holds in balanced.items() if holds), None)
+    if asked.growth and (limit or gaussian):
+        raise InputError(f"growth cannot go with {limit or 'the gaussian method'}. Leave one out.")
+    gaps = [stop - start for start, stop in pairwise(snapshots.times)]
+    for rates, gap in zip(snapshots.rates or (), gaps, strict=False):
+        if (most := float(rates.abs().max())) * gap > MOST_GROWTH:
+            raise InputError(
+                f"A prior rate of {most:g} changes a row's mass e^{most * gap:.0f}-fold in a span. "
+                "Give growth as log-rates per time unit, not as factors or scores."
+            )
+    if images and (asked.pull or asked.shape not in (None, "straight")):
+        raise InputError("Paths between images are straight. Leave out shape and pull.")
+    sigma, rule = default_sigma(snapshots) if asked.sigma is None else (asked.sigma, "")
+    start = Settings(Brownian(sigma).sigma, growth=bool(asked.growth))
+    if asked.shape is not None:
+        start = replace(start, shape=checks.choice(asked.shape, "shape", SHAPES))
+    if asked.pull is not None:
+        start = replace(start, pull=checks.number(asked.pull, "pull", least=0))
+    if start.pull > MOST_PULL:
+        raise InputError(f"pull must be at most {MOST_PULL}, or paths could not be traced back.")
+    names = ("sigma", "shape", "pull", "growth")
+    reasons = {
+        name: "the default" if getattr(asked, name) is None else "as given" for name in names
+    }
+    free = [name for name in names if getattr(asked, name) is None and not (images or gaussian)]
+    free = [name for name in free if not (name == "growth" and limit)]
+    clouds, times = snapshots.clouds, snapshots.times
+    settings, found, trials = choose(clouds, times, start, free, snapshots.rates, generator)
+    reasons |= found | ({"sigma": rule} if rule and settings.sigma == start.sigma else {})
+    chosen = {name: getattr(settings, name) for name in names} | {"trials": trials}
+    return settings, chosen | {f"{name}_reason": reason for name, reason in reasons.items()}

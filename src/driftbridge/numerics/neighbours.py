@@ -1,0 +1,44 @@
+"""Nearest neighbours, and the smoother that is built on them."""
+
+import torch
+from torch import Tensor
+
+from driftbridge.numerics.kernels import BLOCK
+
+MOST_FOR_TREE = 8
+"""Dimensions in which a tree beats comparing all pairs."""
+
+
+def nearest(x: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The squared distances and the indices of each row's nearest points, `(rows, count)`."""
+    origin, count = points[0].flatten().double(), min(count, len(points))
+    x, points = x.flatten(1) - origin, points.flatten(1) - origin
+    if x.is_cpu and x.shape[1] <= MOST_FOR_TREE and count <= 32 and len(x) > 100:
+        from scipy.spatial import KDTree
+
+        ranks, workers = list(range(1, count + 1)), torch.get_num_threads()
+        gaps, index = KDTree(points.numpy()).query(x.numpy(), ranks, workers=workers)
+        return torch.from_numpy(gaps).square(), torch.from_numpy(index)
+    unit = float(points.abs().max()) or 1.0
+    x, points = (x / unit).float(), (points / unit).float()
+    lengths, size = points.square().sum(1), max(1, BLOCK // len(points))
+    gaps, index = x.new_empty(len(x), count), x.new_empty(len(x), count, dtype=torch.long)
+    for rows, *out in zip(x.split(size), gaps.split(size), index.split(size), strict=True):
+        torch.topk(torch.addmm(lengths, rows, points.T, alpha=-2), count, largest=False, out=out)
+    return (gaps + x.square().sum(1, keepdim=True)).clamp(min=0).double() * unit**2, index
+
+
+def neighbourhood(x: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Weights that total 1, and indices. A weight fades to 0 as its point is overtaken."""
+    gaps, index = nearest(x, points, count + 1)
+    weights = gaps[:, -1:] - gaps
+    weights = torch.where(weights[:, :1] > 0, weights, 1)  # all are equally far
+    return weights / weights.sum(1, keepdim=True), index
+
+
+def local_mean(x: Tensor, points: Tensor, values: Tensor, count: int) -> Tensor:
+    """The mean of `values`, `(points, k)`, over each row's neighbourhood. It is continuous in x."""
+    weights, index = neighbourhood(x, points, count)
+    return torch.nn.functional.embedding_bag(
+        index, values.double().contiguous(), mode="sum", per_sample_weights=weights
+    )
