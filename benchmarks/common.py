@@ -1,5 +1,7 @@
 """Timing, tables and the problems that several benchmarks share."""
 
+import subprocess
+import sys
 import time
 from itertools import pairwise
 
@@ -20,6 +22,22 @@ def fastest(work, budget=3.0, most=15):
     while len(times) < most and sum(times) < budget:
         times.append(timed(work)[1])
     return result, min(times)
+
+
+# Linux hands a parent's peak on to its child, so a small process stands between.
+_WATCHER = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=-3);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+
+def command(arguments, folder):
+    """The seconds and the peak gigabytes of one Python process."""
+    words = [sys.executable, "-c", _WATCHER, sys.executable, *arguments]
+    found, took = timed(
+        lambda: subprocess.run(words, cwd=folder, check=True, stdout=subprocess.PIPE)
+    )
+    return took, int(found.stdout) * 1024 / 1e9
 
 
 def heading(title, *columns):

@@ -93,6 +93,12 @@ def test_results_are_anndata_and_go_back_in(model, tmp_path):
     assert model.paths(early[:3], [0, 1], seed=0).obs_names.is_unique
 
 
+def test_annotated_cells_are_read_from_their_genes_again(model):
+    adata = model.annotate(cells(), copy=True)
+    adata.X = adata.X[::-1]
+    assert np.allclose(model.read(adata).frame.PC1, adata.obsm["X_driftbridge"][::-1, 0], atol=1e-4)
+
+
 def test_a_chosen_obsm_is_used_as_it_is_and_written_back_to():
     adata = cells()
     model = db.fit(adata, time="day", embedding="X_hidden", **QUICK)
@@ -103,6 +109,8 @@ def test_a_chosen_obsm_is_used_as_it_is_and_written_back_to():
         adata.obs.driftbridge_fate.astype(str) == adata.obs["cell type"].astype(str)
     ).mean() > 0.85
     assert np.allclose(adata.obsm["driftbridge_fates"].sum(axis=1), 1)
+    with pytest.raises(db.InputError, match="no time column"):
+        model.annotate(anndata.AnnData(obs=adata.obs[[]], obsm=adata.obsm))
     plan = model.couplings(adata, seed=0)["Day 2", "Day 10"]
     assert plan.var_names.equals(adata.obs_names[adata.obs.day == "Day 10"])
     assert scipy.sparse.isspmatrix_csr(plan.X)

@@ -157,6 +157,13 @@ def test_a_drift_is_not_taken_for_growth():
     assert not db.fit(course(orbit, range(4)), time="day", **QUICK).report["growth"]
 
 
+def test_growth_keeps_the_total_in_many_dimensions():
+    x, y = np.random.default_rng(0).normal(size=(2, 1500, 40))
+    rates = db.fit(x, y, growth=True, sigma=1, **QUICK).growth(x)
+    assert np.exp(rates).mean() == pytest.approx(1, abs=0.02)
+    assert rates.std() < 0.25
+
+
 def test_prior_rates_set_the_level_and_are_no_feature():
     data = course(branches, [0, 1], 600).assign(rate=lambda rows: np.where(rows.y > 0, 1.3, 0.5))
     model = db.fit(data, time="day", growth="rate", **QUICK)

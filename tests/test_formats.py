@@ -64,7 +64,34 @@ def test_a_file_for_each_time(pattern, tmp_path):
         assert_is_the_table(gather(data, None, time, None))
 
 
+@pytest.mark.parametrize(
+    ("names", "times"),
+    [
+        (["30 min", "2_h", "24h"], [30, 120, 1440]),
+        (["day-1", "day0", "day3"], [-1, 0, 3]),
+        (["cells_20240128", "cells_20240204", "cells_20240301"], [0, 7, 33]),
+        (["a_2024-01-15", "b_2024-02-15", "c_2024-02-16"], [0, 31, 32]),
+        (["0p5h", "1h", "12h"], [0.5, 1, 12]),
+        (["day0_5", "day1", "day2"], None),
+        (["a1_b2", "a2_b5", "a3_b9"], None),
+    ],
+)
+def test_times_in_names(names, times, tmp_path):
+    for name, rows in zip(names, DAYS.values(), strict=True):
+        rows.to_csv(tmp_path / f"{name}.csv", index=False)
+    with pytest.raises(db.InputError, match="have no order"):
+        gather(tmp_path, None, [0, 1, 2], None)
+    if times is None:
+        with pytest.raises(db.InputError, match="do not show one time each"):
+            gather(tmp_path, None, None, None)
+    else:
+        assert gather(tmp_path, None, None, None).times == times
+
+
 def test_tables_in_memory():
+    own = gather(dict(list(TABLE.groupby("day"))), None, None, None)
+    assert_is_the_table(own)
+    assert own.schema.time == "day"
     assert_is_the_table(gather(DAYS, None, None, None))
     assert_is_the_table(gather([rows.values for rows in DAYS.values()], None, list(DAYS), None))
     assert_is_the_table(gather([TABLE[:10], TABLE[10:]], None, "day", None))

@@ -43,6 +43,17 @@ def test_fates_are_the_true_chances_within_their_errors(model):
     assert 0.4 < ((found["=high"] - truth) / found["=high stderr"]).std() < 1.6
 
 
+def test_a_sigma_that_was_not_given_is_doubted(data):
+    model, truth = db.fit(data, time="day", **QUICK), norm.sf(1, UNSEEN.x, SIGMA * 3**0.5)
+    sure = db.fit(data, time="day", sigma=model.report["sigma"], **QUICK)
+    found = [each.fates(UNSEEN, stderr=True, seed=0) for each in (model, sure)]
+    misses = [np.abs(each["=high"] - truth) for each in found]
+    assert misses[0].mean() < 0.75 * misses[1].mean()
+    assert (misses[0] < 2 * found[0]["=high stderr"]).mean() > 0.9
+    early = model.ancestors(data[data.day == 3], seed=0)["=high"]
+    assert early.mean() == pytest.approx(norm.sf(1), abs=0.02)
+
+
 def test_ancestors_follow_bayes_rule(model):
     found = model.ancestors(UNSEEN, draws=200, seed=0)
     gain = 1 / spread(3) ** 2
@@ -86,7 +97,9 @@ def test_couplings_have_the_marginals_and_the_covariance_of_the_bridge(model, da
 
 
 def test_under_growth_no_fate_or_coupling_crosses_branches():
-    data = course(branches, range(3)).assign(side=lambda rows: np.where(rows.y > 0, "up", "down"))
+    data = course(branches, range(3)).assign(
+        cluster=lambda rows: np.where(rows.y > 0, "up", "down")
+    )
     model = db.fit(data, time="day", growth=True, **QUICK)
     assert np.diag(model.transitions(seed=0)).min() > 0.97
     plan = model.couplings(data, seed=0)[0, 1].toarray()
@@ -104,6 +117,25 @@ def test_two_tables_and_arrays_have_fates_too(data):
     assert np.abs(found - norm.sf(1, UNSEEN.x, SIGMA * 3**0.5)).mean() < 0.03
     with pytest.raises(db.InputError, match="No row at time 0 has a value"):
         arrays.ancestors(UNSEEN.values)
+
+
+def test_a_column_that_was_not_kept_can_come_with_the_rows(model, data):
+    rows = data[::8].assign(donor=lambda rows: rows.kind.mask(rows.index % 5 == 0, "NA"))
+    assert db.fit(rows, time="day", **QUICK).report["kept"] == ["kind"]
+    found, kept = (model.fates(rows, by=by, seed=0) for by in ("donor", "kind"))
+    assert list(found) == list(kept)
+    assert np.abs(found - kept).mean(axis=None) < 0.06
+
+
+def test_each_label_keeps_to_its_own_rows():
+    rows = course(lambda t, n, random: random.normal(0, 0.3, (n, 2)), [0, 1], 200)
+    rows["drug"] = np.resize(["none", "some"], 400)
+    rows["x"] += 3 * (rows.drug == "some") * (1 + rows.day)
+    rows["kind"] = np.where(rows.x > 1.5, "treated", "plain")
+    model = db.fit(rows, time="day", label="drug", steps=60, seed=0)
+    assert model.given("some").transitions(seed=0).index.tolist() == ["treated"]
+    with pytest.raises(db.InputError, match="within their label"):
+        model.couplings(rows.drop(columns="drug"))
 
 
 def test_only_classes_are_kept_and_only_if_wanted(model, data, tmp_path):

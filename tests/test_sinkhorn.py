@@ -54,6 +54,11 @@ def test_unbalanced_transport_survives_small_epsilon_and_far_clouds():
         db.sinkhorn(x, y, 0, rho=1)
 
 
+def test_exact_pairs_hold_each_row_once_whatever_the_counts():
+    rows, _ = db.sinkhorn(torch.randn(70, 2), torch.randn(45, 2), 0).pairs(seed=0)
+    assert rows.sort().values.equal(torch.arange(70))
+
+
 def clusters(n, d):
     return 3 * torch.randn(4, d)[torch.randint(4, (n,))] + 0.5 * torch.randn(n, d)
 

@@ -36,6 +36,13 @@ def test_the_held_out_time_is_never_seen_and_a_loss_is_said_plainly():
         assert "LOSES on W1 to previous snapshot" in str(found)
 
 
+def test_a_counter_and_mixed_units_mean_the_same_in_every_fold():
+    cells = course([0, 2, 8])
+    typed = cells.assign(day=np.repeat(["0d", "24h", "4d"], 300), n=range(900))
+    plain, other = (db.validate(each, time="day", seed=0).means for each in (cells, typed))
+    assert np.allclose(plain, other, atol=0.02)
+
+
 def test_two_times_are_too_few():
     with pytest.raises(db.InputError, match="at least three"):
         db.validate(course([0, 0, 0])[:600], time="day")

@@ -17,6 +17,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from driftbridge.guidance import Given
 from driftbridge.model.model import Model
 from driftbridge.model.report import SCORED, arrivals
 from driftbridge.numerics.linalg import centred
@@ -155,7 +156,7 @@ def paths(
     view = View(subject, data, seed)
     (start, *_, stop), n = view.process.times, 6 if view.is_image else n
     process = view.population(n, view.generator, start)
-    if start in view.observed and process is view.process:
+    if start in view.observed and not isinstance(process.pieces[0], Given):
         x = subsample(view.observed[start], n, view.generator)
     else:  # each start must be of the label that its path has
         x = process.sample(n, start, seed=view.generator)

@@ -64,11 +64,13 @@ def names(text: str | None) -> list[str] | None:
 
 def check_apart(output: Path, rows: str) -> None:
     """Refuse to write over the input."""
+    from driftbridge.data.series import members
     from driftbridge.data.tables import split_path
 
-    source = split_path(rows)[0]
-    if output.exists() and source.exists() and output.samefile(source):
-        raise db.InputError(f"The output {output} is the input. Choose another name.")
+    for member in members(rows) or [rows]:
+        source = split_path(str(member))[0]
+        if output.exists() and source.exists() and output.samefile(source):
+            raise db.InputError(f"The output {output} is the input. Choose another name.")
 
 
 def _version(wanted: bool) -> None:

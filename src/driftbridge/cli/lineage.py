@@ -133,6 +133,7 @@ def annotate(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="For the annotated copy.")
     ] = None,
     in_place: Annotated[bool, typer.Option("--in-place", help="Change CELLS itself.")] = False,
+    start: Start = None,
     by: By = None,
     seed: Seed = 0,
 ) -> None:
@@ -149,7 +150,7 @@ def annotate(
             "annotate reads and writes .h5ad files. For tables, use fates or growth."
         )
     check_output(output or cells, cells=True)
-    annotate_file(db.load(run), cells, output or cells, by, seed)
+    annotate_file(db.load(run), cells, output or cells, start, by, seed)
     print(f"Wrote {output or cells}.")
 
 

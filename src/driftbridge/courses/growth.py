@@ -48,8 +48,11 @@ class Growth:
             prior = (
                 torch.ones(len(x)) if rates is None else (rates[index][some] * (stop - start)).exp()
             )
+            raw = reweigh(x, y, sigma**2 * (stop - start), prior)
+            # Rows with much mass have many neighbours, so smoothing would inflate the total.
+            total = cls([start, stop], [x], [raw * len(x)]).factor(x, start, stop).mean()
             rows.append(x)
-            factors.append(reweigh(x, y, sigma**2 * (stop - start), prior) * prior.sum())
+            factors.append(raw * prior.sum() / total)
         return cls(list(times), rows, factors)
 
     def rate(self, x: Tensor, t: float) -> Tensor:
@@ -67,16 +70,14 @@ class Growth:
 def reweigh(x: Tensor, y: Tensor, epsilon: float, prior: Tensor) -> Tensor:
     """The share of y that descends from each row of x."""
     x, y = x.flatten(1).double(), y.flatten(1).double()
-    widest = (
-        sum(
-            float(torch.linalg.matrix_norm(centred(z[:500]), 2)) ** 2 / len(z[:500]) for z in (x, y)
-        )
-        / 2
-    )
+    both = torch.cat([centred(z[:500]) for z in (x, y)])
+    variances = torch.linalg.svdvals(both).square() / len(both)
+    widest, others = float(variances[0]), float(variances[1:].norm())
     prior = prior.double() / prior.sum()
     if not widest:
         return prior
-    price, epsilon, found = PRICE * widest, max(epsilon, BLUR * widest), []
+    # The other axes scatter the costs, and outlying rows would die of that alone.
+    price, epsilon, found = PRICE * widest + others / 2, max(epsilon, BLUR * widest), []
     # The best shift has local optima, so both "all drift" and "all growth" are tried as starts.
     for shift in (y.mean(0) - prior @ x, 0 * x[0]):
         for _ in range(8):

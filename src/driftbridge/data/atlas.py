@@ -10,11 +10,12 @@ import torch
 from torch import Generator, Tensor
 
 from driftbridge import checks
-from driftbridge.data.names import ID, key
+from driftbridge.data.names import TYPE, key
 from driftbridge.data.tables import Table
 from driftbridge.errors import InputError
 from driftbridge.numerics.random import permutation
 
+_MISSING = r"(?i)(#?n/?a|nan|null)?"
 MOST_UNASKED, MOST_CLASSES = 100, 1000
 ANNOTATED, PLAIN = 10_000, 1000
 """Rows of each snapshot that are kept, with annotations and without."""
@@ -45,7 +46,13 @@ class Atlas:
     ) -> "Atlas":
         """`annotations` has a row for each of the clouds', end to end."""
         most = min(ANNOTATED if annotations.shape[1] else PLAIN, 2**22 // clouds[0][0].numel())
-        some = [permutation(len(x), generator)[: max(most, 16)] for x in clouds]
+        blank = annotations.apply(lambda column: column.astype(str).str.fullmatch(_MISSING))
+        annotations, counts = annotations.mask(blank), [len(x) for x in clouds]
+        some = []
+        for known in torch.tensor(annotations.notna().any(axis=1).to_numpy()).split(counts):
+            rows = permutation(len(known), generator)
+            rows = rows[known[rows].int().argsort(descending=True, stable=True)][: max(most, 16)]
+            some.append(rows[permutation(len(rows), generator)])
 
         def kept(parts: Sequence[Tensor]) -> list[Tensor]:
             return [part[rows] for part, rows in zip(parts, some, strict=True)]
@@ -56,8 +63,20 @@ class Atlas:
             order = np.argsort(values.astype(str)) if column.dtype == object else range(len(values))
             classes[name] = [_spelt(values[k]) for k in order]
             found = np.append(np.argsort(order), -1)[found]
-            codes[name] = kept(torch.from_numpy(found).split([len(x) for x in clouds]))
+            codes[name] = kept(torch.from_numpy(found).split(counts))
         return cls(kept(clouds), classes, codes, kept(contexts) if contexts else None)
+
+    def only(self, context: Tensor) -> "Atlas":
+        """The rows of one class; for anything else, all of them."""
+        if self.contexts is None or context.is_floating_point() or len(context) != 1:
+            return self
+        marks = [each == context for each in self.contexts]
+
+        def kept(parts: Sequence[Tensor]) -> list[Tensor]:
+            return [part[rows] for part, rows in zip(parts, marks, strict=True)]
+
+        codes = {name: kept(parts) for name, parts in self.codes.items()}
+        return Atlas(kept(self.rows), self.classes, codes, kept(self.contexts))
 
     def name(self, by: Any) -> str:
         """The annotation that `by` names. It may be None if there is only one."""
@@ -67,23 +86,35 @@ class Atlas:
         problem = "Say which annotation, with by=" if by is None else f"The model has no {by!r}"
         raise InputError(
             f"{problem}. It kept {checks.listing(self.classes) or 'no annotations'}. "
-            "To keep another column, fit with keep= (--keep)."
+            "For another, fit with keep= (--keep), or give rows that have it at every time."
         )
 
 
 def annotations_of(
-    table: Table, keep: Any, side: int = 0
+    table: Table, keep: Any, side: int = 0, other: Table | None = None
 ) -> tuple[dict[str, pd.Series], list[int]]:
     """What `keep` names or holds, and the places of the columns that it uses.
 
-    `side` picks from a tuple of two arrays, one for the data and one for the target.
+    `side` picks from a tuple of two arrays, one for the data and one for the target. A named
+    column may be absent if the `other` of those has it.
     """
+    if isinstance(keep, pd.Series):
+        keep = {keep.name or "type": keep}
+    if isinstance(keep, np.ndarray | Tensor):
+        raise InputError('Give an array of annotations a name, as in keep={"type": array}.')
     if not isinstance(keep, Mapping):
         keep = {str(name): name for name in ([keep] if isinstance(keep, str) else keep or ())}
     found, places = {}, list[int]()
     for name, given in keep.items():
         paired = isinstance(given, tuple) and len(given) == 2 and len(table) != 2
         if (given := given[side] if paired else given) is None:
+            continue
+        if (
+            isinstance(given, str)
+            and other
+            and table.find(given) is None
+            and other.find(given) is not None
+        ):
             continue
         column, used, _ = table.side(given, f"keep[{name!r}]")
         found[str(name)], places = column.frame.iloc[:, 0], places + used
@@ -92,14 +123,14 @@ def annotations_of(
 
 
 def classlike(table: Table, used: Collection[int]) -> dict[str, pd.Series]:
-    """Spare columns with a few values that many rows share. Ids and free text are never such."""
+    """Spare columns that are named like a type, and have a few values that many rows share."""
     spare = {str(n): c for p, (n, c) in enumerate(table.frame.items()) if p not in used}
     spare |= {n: pd.Series(v) for n, v in table.beside.items() if v.shape == (len(table),)}
     return {
         name: column
         for name, column in spare.items()
-        if name and not ID.fullmatch(name) and column.dtype.kind not in "fMm"
-        and 2 <= (count := column.astype(str).nunique()) <= min(MOST_UNASKED, len(column) / 5)
+        if TYPE.fullmatch(name) and column.dtype.kind not in "fMm"
+        and 2 <= (count := column.dropna().astype(str).nunique()) <= min(MOST_UNASKED, len(column) / 5)
         and (column.dtype.kind not in "iu" or count <= MOST_UNASKED / 2)
     }  # fmt: skip
 

@@ -15,6 +15,13 @@ NUMBERING = re.compile(
 """An id in "cell_number", but a measurement in "copy_number": the values must decide."""
 
 
+TYPE = re.compile(
+    r"(?i)(?!.*(name|patient|donor|subject|person|blood))"
+    r".*(type|cluster|state|class|kind|fate|lineage|annot|label|leiden|louvain|phase|stage|ident).*"
+)
+"""A column that sorts rows into kinds. Other text may identify people, so is not kept unasked."""
+
+
 def key(name: object) -> str:
     """A name as it is compared: letter case and spacing do not count."""
     return " ".join(str(name).split()).casefold()

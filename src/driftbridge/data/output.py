@@ -45,7 +45,8 @@ def write_batches(batches: Iterable[Any], rows: int, path: Path) -> None:
     """Write batches, which have `rows` rows in all, as one table or array."""
     suffix = path.suffix.lower()
     if suffix == ".h5ad":
-        with replacing(path) as draft:
+        settings = checks.extra("anndata", "cells").settings
+        with replacing(path) as draft, settings.override(allow_write_nullable_strings=True):
             _joined_cells(list(batches)).write_h5ad(draft)
         return
     with replacing(path) as draft, draft.open("wb") as handle:

@@ -13,52 +13,89 @@ from driftbridge import checks
 from driftbridge.data.cells import is_anndata
 from driftbridge.data.clock import UNITS
 from driftbridge.data.formats import SUFFIXES, WORKBOOKS, sheets
+from driftbridge.data.names import key
 from driftbridge.data.tables import Table, read, split_path
 from driftbridge.errors import InputError
 
 COLUMN = "time"
-_STAMP = re.compile(r"\d{4}-\d\d-\d\d|([a-z]*)[ _-]?(\d+(?:\.\d+)?)([a-z]*)", re.IGNORECASE)
+_WORDS = "|".join(sorted({*UNITS, "t", "e", "time", "hpf", "dpf"}, key=len, reverse=True))
+_DATE = re.compile(r"(?<!\d)(?:19|20)\d\d(-?)(?:0\d|1[0-2])\1[0-3]\d(?!\d)")
+_NUMBER = r"\d+(?:[.p]\d+)?"
+_TIMED = re.compile(
+    rf"(?<![a-z\d])(?:{_NUMBER}[ _]?(?:{_WORDS})(?![a-z\d])|(?:{_WORDS})[ _-]?{_NUMBER}(?![a-z\d]))"
+    r"(?:[_,-]\d+)?",  # could be a decimal or a replicate, so it is kept for the clock to refuse
+    re.IGNORECASE,
+)
 
 
-def read_course(data: Any, time: Any, name: str = "data", strict: bool = True) -> tuple[Table, Any]:
+def read_course(
+    data: Any,
+    time: Any,
+    name: str = "data",
+    columns: Sequence[Any] | None = None,
+    strict: bool = True,
+) -> tuple[Table, Any]:
     """The data as one table, and what `time` then is.
 
     Several tables are a dictionary by time, a list, a folder or the sheets of a workbook. Their
     `time` is a column of each, or a list of times, or by default is read from their names. Unless
     `strict`, tables that lack the column get it from their names too.
     """
-    members = _members(data, time if strict else None)
-    if members is None:
+    if (sources := members(data, time if strict else None)) is None:
         return read(data, name), time
-    tables = [read(member, f"table {k + 1}") for k, member in enumerate(members)]
+    tables = [read(member, f"table {k + 1}") for k, member in enumerate(sources)]
     column = time if isinstance(time, str) and not strict else COLUMN
     if not strict and (isinstance(data, Mapping) or tables[0].find(column) is None):
         time = None
     if isinstance(data, Mapping) and time is not None:
         raise InputError("The dictionary's keys are the times, so leave out time.")
     if isinstance(time, str):
-        return _stacked(tables, name, [time]), time
+        for table in tables:
+            table.require([time])
+        return _stacked(tables, name, columns), time
+    if time is not None and isinstance(data, str | os.PathLike):
+        raise InputError(
+            f"The files in {data} have no order. Name them one by one, as the times go."
+        )
     if time is None and not isinstance(data, Mapping):
-        if not all(isinstance(member, str | os.PathLike) for member in members):
+        if not all(isinstance(member, str | os.PathLike) for member in sources):
             raise InputError("Give a time for each table, as in time=[0, 2, 7].")
-        time = _times_in([_stem(member) for member in members])
+        time = _times_in([_stem(member) for member in sources])
     times = list(data if isinstance(data, Mapping) else np.ravel(np.asarray(time, dtype=object)))
     if len(times) != len(tables):
         raise InputError(f"There are {len(tables)} tables but {len(times)} times. Give one each.")
-    table, stamps = _stacked(tables, name, []), pd.Series(times).repeat(list(map(len, tables)))
-    frame = table.frame.drop(columns=[c for c in table.frame if str(c).lower() == column])
-    frame.insert(frame.shape[1], column, stamps.to_numpy())
+    return _timed(_stacked(tables, name, columns), times, list(map(len, tables)), column, strict)
+
+
+def _timed(
+    table: Table, times: list[Any], counts: list[int], column: str, strict: bool
+) -> tuple[Table, str]:
+    """The stacked table with a column of times, and its name."""
+    stamps, frame = pd.Series(times).repeat(counts).to_numpy(), table.frame.copy(deep=False)
     if table.kind in ("array", "tensor"):
-        return replace(table, beside={column: stamps.to_numpy()}), column
-    return replace(table, frame=frame), column
+        return replace(table, beside={column: stamps}), column
+    firsts, spare = np.cumsum([0, *counts[:-1]]), dict(table.spare)
+    for name, values in frame.items():
+        stated = values.iloc[firsts]
+        if stated.nunique() > 1 and (stated.repeat(counts).to_numpy() == values.to_numpy()).all():
+            spare[name] = "the same throughout each table"
+            if strict and column == COLUMN and re.fullmatch(rf"({_WORDS}|timepoint)s?", key(name)):
+                column = str(name)  # so that later rows with that column start at their own times
+    if (place := table.find(column)) is None or (strict and frame.columns[place] not in spare):
+        column = column if place is None else f"table {column}"
+        frame.insert(frame.shape[1], column, stamps)
+    else:
+        frame.isetitem(place, stamps)
+    return replace(table, frame=frame, spare=spare), column
 
 
 def is_series(data: Any, time: Any = None) -> bool:
     """Whether `data` is several tables."""
-    return _members(data, time) is not None
+    return members(data, time) is not None
 
 
-def _members(data: Any, time: Any) -> list[Any] | None:
+def members(data: Any, time: Any = None) -> list[Any] | None:
+    """The tables that `data` stands for, or None if it is only one."""
     if isinstance(data, Mapping):
         return list(data.values()) or None
     if isinstance(data, list | tuple) and data:
@@ -77,7 +114,9 @@ def _members(data: Any, time: Any) -> list[Any] | None:
         return tables if len(tables) > max(1, len(shown) / 2) else None
     if path.suffix.lower() in WORKBOOKS and path.is_file() and chosen is None and time is None:
         names = sheets(path)
-        if len(names) > 1 and all(_is_timed(_STAMP.fullmatch(name)) for name in names):
+        if len(names) > 1 and all(
+            _TIMED.fullmatch(name) or _DATE.fullmatch(name) for name in names
+        ):
             return [f"{path}:{name}" for name in names]
     return None
 
@@ -87,53 +126,43 @@ def _stem(member: Any) -> str:
     return chosen if chosen and path.suffix.lower() in WORKBOOKS else path.stem
 
 
-def _is_timed(stamp: re.Match[str] | None) -> bool:
-    """Whether it is a date, or a number with a word for time."""
-    if stamp is None or stamp[2] is None:
-        return stamp is not None
-    return bool({stamp[1].lower(), stamp[3].lower()} & {*UNITS, "t", "e", "time", "hpf", "dpf"})
-
-
 def _times_in(names: Sequence[str]) -> list[str]:
-    """The time in each name: the one number that differs, or the one such with a unit."""
-    found = [list(_STAMP.finditer(name)) for name in names]
-    for options in ([[s for s in each if _is_timed(s)] for each in found], found):
-        if len({len(each) for each in options}) == 1:
-            differing = [s for s in zip(*options, strict=True) if len({m[0] for m in s}) > 1]
-            if len(differing) == 1:
-                return [
-                    m[0] if m[2] is None else m[2] + m[3] if m[3] else m[1] + m[2]
-                    for m in differing[0]
-                ]
+    """The time in each name: the one date, number with a unit, or else number, that differs."""
+    for pattern in (_DATE, _TIMED, re.compile(rf"(?:^-)?{_NUMBER}")):
+        found = [[stamp[0] for stamp in pattern.finditer(name)] for name in names]
+        differing = [each for each in zip(*found, strict=False) if len(set(each)) > 1]
+        if len(differing) == 1 == len(set(map(len, found))):
+            if not any(re.search(r"\d[_,-]\d", s) for s in differing[0] if pattern is _TIMED):
+                return [re.sub(r"(?<=\d)p(?=\d)", ".", stamp) for stamp in differing[0]]
+            break
     raise InputError(
         f"The names {checks.listing(names)} do not show one time each. Name the files like "
         "day3.csv, or give the times: time=[0, 2, 7] (--time 0,2,7)."
     )
 
 
-def _stacked(tables: Sequence[Table], name: str, needed: Sequence[str]) -> Table:
+def _stacked(tables: Sequence[Table], name: str, columns: Sequence[Any] | None) -> Table:
     """End to end. Each row remembers its table and its place there, for errors to name."""
-    first, frames, spare = tables[0], [], {}
+    first, frames, spare = tables[0], [], dict[object, str]()
     if len({(table.kind == "cells", table.named, table.event) for table in tables}) > 1:
         raise InputError(
             f"{checks.listing([table.name for table in tables])} must be of one kind and shape: "
             "all cells, all with a header, or all without."
         )
     for table in tables:
-        table.require(needed)
-        frame = table.frame.copy(deep=False)
+        frame, own = table.frame.copy(deep=False), dict(table.settled().spare)
         if table.kind == "frame":
-            (own, reasons), wanted = table.features(), first.features()[0]
-            first.require(list(frame.columns[own]))
-            table.require(list(first.frame.columns[wanted]))
-            for place in own:  # here, since each file has its own decimal mark
+            wanted = list(first.frame.columns[first.features()[0]] if columns is None else columns)
+            if columns is None:
+                first.require(list(frame.columns[table.features()[0]]))
+            for place in table.require(wanted):  # here, since each file has its own decimal mark
                 if frame.dtypes.iloc[place].kind not in "iuf":
-                    frame.isetitem(place, table.numbers([place])[:, 0])
-        names = zip(frame.columns, first.find_all(list(frame.columns)), strict=True)
-        frame.columns = [old if p is None else first.frame.columns[p] for old, p in names]
-        if table.kind == "frame":
-            spare |= dict(zip(frame.columns.delete(own), reasons.values(), strict=False))
-        frames.append(frame)
+                    numbers = table.parse(frame.iloc[:, place])
+                    frame.isetitem(place, frame.iloc[:, place].mask(numbers.notna(), numbers))
+        found = zip(frame.columns, first.find_all(list(frame.columns)), strict=True)
+        names = {old: old if place is None else first.frame.columns[place] for old, place in found}
+        spare |= {names[old]: reason for old, reason in own.items()}
+        frames.append(frame.rename(columns=names))
     return replace(
         first,
         frame=pd.concat(frames),

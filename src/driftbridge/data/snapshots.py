@@ -77,7 +77,9 @@ def gather(
             "A folder of images is fitted alone, with its subfolders as classes, or as a bridge "
             "to another folder. size is only for those."
         )
-    table, time = read_course(data, time)
+    table, time = read_course(
+        data, time, columns=[columns] if isinstance(columns, str) else columns
+    )
     tables = [table] if target is None else [table, read(target, "target")]
     tables, embedded = _embedded(tables, embedding, components)
     table, skips = tables[0], [list[int]() for _ in tables]
@@ -86,7 +88,9 @@ def gather(
         stamps, clock, skips[0], time_name = times_of(table, time)
     labels, contexts = _labels(tables, label, skips)
     if rates is not None:
-        side, used, _ = table.side(rates, "growth")
+        side, used, named = table.side(rates, "growth")
+        if target is not None and named and (place := tables[1].find(named[0])) is not None:
+            skips[1].append(place)
         rates, skips[0] = [torch.tensor(side.numbers([0])[:, 0])], skips[0] + used
     notes = _annotations(tables, keep, skips)
     places, left_out = _features(table, columns, skips[0])
@@ -201,7 +205,8 @@ def _annotations(
     tables: list[Table], keep: Any, skips: list[list[int]]
 ) -> list[dict[str, pd.Series]]:
     """Each table's columns that `keep` asks for. They join `skips`."""
-    found = [annotations_of(table, keep, side) for side, table in enumerate(tables)]
+    others = tables[::-1] if len(tables) == 2 else [None]
+    found = [annotations_of(tables[side], keep, side, other) for side, other in enumerate(others)]
     for skip, (_, used) in zip(skips, found, strict=True):
         skip += used
     return [columns for columns, _ in found]

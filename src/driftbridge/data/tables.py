@@ -37,7 +37,7 @@ class Table:
         parts: For cells, where their matrices are. The frame is their `obs`, followed by
             `measured` coordinates once an embedding is applied.
         origins: For several tables end to end, the name of each row's.
-        spare: Why columns of those were no features, which may no longer show once they are joined.
+        spare: Why some columns are no features, where that may not show in these rows alone.
     """
 
     frame: pd.DataFrame
@@ -65,6 +65,14 @@ class Table:
             parts=self.parts and cells.subset(self.parts, chosen),
             origins=None if self.origins is None else self.origins[chosen],
         )
+
+    def settled(self) -> "Table":
+        """With the reasons to leave columns out fixed, so that they hold for any of its rows."""
+        columns = enumerate(self.frame.items()) if self.kind == "frame" else ()
+        found = {
+            name: self._reason_to_skip(place, name, column) for place, (name, column) in columns
+        }
+        return replace(self, spare={name: reason for name, reason in found.items() if reason})
 
     def without(self, places: Collection[int]) -> pd.DataFrame:
         """The other columns, such as ids, to stand beside a result."""

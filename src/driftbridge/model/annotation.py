@@ -54,16 +54,20 @@ def velocity(model: "Model", process: Process, x: Tensor, t: float) -> Tensor:
     return (model.bend(x + motion * (later - t), later) - model.bend(x, t)) / (later - t)
 
 
-def findings(model: "Model", found: Table, by: str | None, seed: Seed) -> dict[str, dict[str, Any]]:
+def findings(
+    model: "Model", found: Table, start: Any, by: str | None, seed: Seed
+) -> dict[str, dict[str, Any]]:
     """What `annotate` adds, by AnnData's attribute and key."""
     schema, embedding = model.schema, model.embedding()
     added: dict[str, dict[str, Any]] = {"obs": {}, "obsm": {}}
     if embedding.axes is not None:
         added["obsm"][embedding.key or ""] = found.frame[embedding.columns].to_numpy()
     if model.report["kind"] != "flow":
+        if start is None and schema.time_place(found) is None:
+            raise InputError(f"{found.name} has no time column. Give the cells' time as start.")
         x, starts, process = (
             states_of(model, found),
-            model.starts(found, None),
+            model.starts(found, start),
             model.conditioned(found),
         )
         motion = torch.empty_like(x)
@@ -74,9 +78,9 @@ def findings(model: "Model", found: Table, by: str | None, seed: Seed) -> dict[s
         still = np.zeros((len(x), len(schema.constants)))
         added["obsm"][f"velocity_{NAME}"] = schema.decode(motion, still).astype(np.float32)
     if model.grown is not None:
-        added["obs"][f"{NAME}_growth"] = model.growth(found).to_numpy()
+        added["obs"][f"{NAME}_growth"] = model.growth(found, start).to_numpy()
     if by is not None:
-        both = model.fates(found, by=by, stderr=True, seed=as_generator(seed))
+        both = model.fates(found, start, by=by, stderr=True, seed=as_generator(seed))
         chances, errors = both.iloc[:, : both.shape[1] // 2], both.iloc[:, both.shape[1] // 2 :]
         # HDF5 reads a slash in a column's name as a path.
         names = [name.replace("/", "|") for name in chances.columns]
@@ -86,14 +90,15 @@ def findings(model: "Model", found: Table, by: str | None, seed: Seed) -> dict[s
     known = {name: model.report.get(name) for name in ("method", "sigma", "shape", "pull", "seed")}
     known |= {"times": list(model.times), "time_key": schema.time, "by": by, "version": __version__}
     params = {name: value for name, value in known.items() if value is not None}
-    return added | {"uns": {NAME: embedding.notes() | {"params": params}}}
+    # Only the model's own results are marked as holding its coordinates; others' genes may change.
+    return added | {"uns": {NAME: {**found.parts[0].adata.uns.get(NAME, {}), "params": params}}}
 
 
-def annotate(model: "Model", adata: Any, by: str | None, copy: bool, seed: Seed) -> Any:
+def annotate(model: "Model", adata: Any, start: Any, by: str | None, copy: bool, seed: Seed) -> Any:
     """See `Model.annotate`."""
     if not is_anndata(adata):
         raise InputError("annotate takes an AnnData. For a file, use `driftbridge annotate`.")
-    added = findings(model, model.read(adata), by, seed)
+    added = findings(model, model.read(adata), start, by, seed)
     result = (adata.to_memory(copy=True) if adata.isbacked else adata.copy()) if copy else adata
     for attribute, entries in added.items():
         for name, value in entries.items():
@@ -101,12 +106,15 @@ def annotate(model: "Model", adata: Any, by: str | None, copy: bool, seed: Seed)
     return result if copy else None
 
 
-def annotate_file(model: "Model", source: Path, output: Path, by: str | None, seed: Seed) -> None:
+def annotate_file(
+    model: "Model", source: Path, output: Path, start: Any, by: str | None, seed: Seed
+) -> None:
     """Write an annotated copy of an h5ad file. Its matrices are copied as they are, unread."""
     found = model.read(source)
-    added, io = findings(model, found, by, seed), checks.extra("anndata.io", "cells")
+    added, io = findings(model, found, start, by, seed), checks.extra("anndata.io", "cells")
     obs = found.parts[0].adata.obs.assign(**added.pop("obs"))
-    with replacing(output) as draft:
+    settings = checks.extra("anndata", "cells").settings
+    with replacing(output) as draft, settings.override(allow_write_nullable_strings=True):
         shutil.copyfile(source, draft)
         with checks.extra("h5py", "cells").File(draft, "r+") as file:
             io.write_elem(file, "obs", obs)

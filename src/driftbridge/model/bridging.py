@@ -117,8 +117,9 @@ def _settle(
     reasons = {
         name: "the default" if getattr(asked, name) is None else "as given" for name in names
     }
-    free = [name for name in names if getattr(asked, name) is None and not (images or gaussian)]
-    free = [name for name in free if not (name == "growth" and limit)]
+    # Trials know neither labels nor pairs. Pairs leave the population's shape as it is.
+    able = () if images or gaussian or snapshots.contexts else names[1:3] if asked.paired else names
+    free = [name for name in able if getattr(asked, name) is None]
     clouds, times = snapshots.clouds, snapshots.times
     settings, found, trials = choose(clouds, times, start, free, snapshots.rates, generator)
     reasons |= found | ({"sigma": rule} if rule and settings.sigma == start.sigma else {})

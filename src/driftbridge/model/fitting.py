@@ -65,7 +65,7 @@ def fit(
             one for each row. With three or more times, those of sigma, shape, pull and growth that
             are left out are chosen by leaving out inner times.
         keep: Columns that `fates` can be told in, such as a cell type, or a dictionary of arrays.
-            By default, those with a few values that many rows share.
+            By default, those named like a type or a cluster.
         embedding: For AnnData, a key of `obsm` to use, or a layer to take in place of X.
         components: How many of its columns or principal components. By default 50 components, or
             all of `obsm`, or up to 50 genes as they are.
@@ -103,7 +103,7 @@ def fit(
     else:
         process, bend, grown, chosen = bridges(snapshots, asked, generator)
         clouds = [x.float() for x in clouds] if schema.image else clouds
-        if keep is not None or method != "gaussian":  # which otherwise stores no rows
+        if method != "gaussian" or (keep is not None and snapshots.annotations.shape[1]):
             atlas = Atlas.of(clouds, snapshots.annotations, snapshots.contexts, generator)
     observed, made, marginals = _scored(process, clouds, snapshots, grown, generator)
     labels = schema.labels
@@ -162,16 +162,14 @@ def _scored(
     times, contexts = snapshots.times, snapshots.contexts
     count = max(64, min(SCORED, 2**18 // len(snapshots.schema.active)))
     some = [subsample(torch.arange(x.shape[0]), count, generator) for x in clouds]
+    shown = {t: x[rows] for t, x, rows in zip(times, clouds, some, strict=True)}
+    observed = dict(shown)
     if growth is not None:  # traced back, the second snapshot is the first as it multiplied
-        some[0] = resample(growth.factor(clouds[0], *times[:2]), len(some[0]), generator)
-    observed = {t: x[rows] for t, x, rows in zip(times, clouds, some, strict=True)}
+        grown = resample(growth.factor(clouds[0], *times[:2]), len(some[0]), generator)
+        observed[times[0]] = clouds[0][grown]
     known = contexts and {t: c[rows] for t, c, rows in zip(times, contexts, some, strict=True)}
     arrived = arrivals(process, observed, generator, count, known or None)
-    return (
-        observed,
-        {t: found[2] for t, found in arrived.items()},
-        score_marginals(observed, arrived),
-    )
+    return shown, {t: found[2] for t, found in arrived.items()}, score_marginals(observed, arrived)
 
 
 def _reflow(

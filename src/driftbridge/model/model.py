@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ from driftbridge.fields import Piecewise
 from driftbridge.guidance import Given
 from driftbridge.interpolants import Line, Pinned
 from driftbridge.marginals import Labelled, Normal, Points
-from driftbridge.model import annotation, lineage
+from driftbridge.model import annotation, fates, lineage
+from driftbridge.model.fates import DRAWS, Rivals
 from driftbridge.model.report import Report
 from driftbridge.nn import MLP, Transformer, UNet
 from driftbridge.numerics.grids import Grid
@@ -78,6 +80,11 @@ class Model:
         self.bend, self.grown, self.atlas = bend, grown, atlas
         self.times, self.observed, self.made = process.times, observed or {}, made or {}
 
+    @cached_property
+    def rivals(self) -> "Rivals":
+        """The noisier bridges that `fates` also consults."""
+        return Rivals(self)
+
     def __repr__(self) -> str:
         return (
             f"Model({self.report['kind']}, {self.report['features']} features, times={self.times})"
@@ -90,8 +97,12 @@ class Model:
         """
         if self.schema.labels is None:
             raise InputError("This model was fitted without labels. Fit it with label= (--label).")
-        process = self.process.given(self.schema.labels.bind(label), guidance, interval)
-        return Model(process, self.schema, self.report, self.bend, self.grown, self.atlas)
+        context = self.schema.labels.bind(label)
+        process, atlas = (
+            self.process.given(context, guidance, interval),
+            self.atlas and self.atlas.only(context),
+        )
+        return Model(process, self.schema, self.report, self.bend, self.grown, atlas)
 
     def population(self, n: int, generator: Generator, at: float | None = None) -> Process:
         """The process for n new rows at time `at`. With no label given, each row draws its own.
@@ -186,7 +197,13 @@ class Model:
         """Rows in any form as a table. A folder of images is read at the model's size."""
         schema = self.schema
         if is_series(rows):
-            table, _ = read_course(rows, schema.time, "rows", strict=False)
+            table, _ = read_course(
+                rows,
+                schema.time,
+                "rows",
+                schema.columns if schema.kind == "frame" else None,
+                strict=False,
+            )
         elif not is_folder(rows) or schema.image is None:
             table = read(rows, "rows")
         else:
@@ -299,7 +316,7 @@ class Model:
         stop: Any = None,
         *,
         by: str | None = None,
-        draws: int = lineage.DRAWS,
+        draws: int = DRAWS,
         stderr: bool = False,
         seed: Seed = None,
     ) -> pd.DataFrame:
@@ -308,13 +325,14 @@ class Model:
         Args:
             start: As for `transport`. Rows that are already past `stop` get NaN.
             stop: An observed time, by default the last.
-            by: An annotation that the fit kept, such as "cell_type".
+            by: An annotation that the fit kept, such as "cell_type", or one that `rows` have at
+                every observed time.
             draws: Paths from each row.
-            stderr: Add each chance's standard error, from the paths and the annotated rows being
-                finitely many. It does not cover doubt about the model, or about sigma.
+            stderr: Add each chance's standard error. It covers the finite number of paths and of
+                annotated rows, and doubt about sigma unless that was given.
         """
         stop = self.moment(stop, "stop", self.times[-1])
-        return lineage.table(self, rows, start, stop, by, draws, stderr, seed, forward=True)
+        return fates.table(self, rows, start, stop, by, draws, stderr, seed, forward=True)
 
     def ancestors(
         self,
@@ -323,7 +341,7 @@ class Model:
         stop: Any = None,
         *,
         by: str | None = None,
-        draws: int = lineage.DRAWS,
+        draws: int = DRAWS,
         stderr: bool = False,
         seed: Seed = None,
     ) -> pd.DataFrame:
@@ -332,7 +350,7 @@ class Model:
         Rows without a time column start by default at the last.
         """
         stop = self.moment(stop, "stop", self.times[0])
-        return lineage.table(self, rows, start, stop, by, draws, stderr, seed, forward=False)
+        return fates.table(self, rows, start, stop, by, draws, stderr, seed, forward=False)
 
     def transitions(
         self, start: Any = None, stop: Any = None, *, by: str | None = None, seed: Seed = None
@@ -345,7 +363,7 @@ class Model:
             self.moment(start, "start", self.times[0]),
             self.moment(stop, "stop", self.times[-1]),
         )
-        return lineage.transitions(self, start, stop, by, as_generator(seed))
+        return fates.transitions(self, start, stop, by, as_generator(seed))
 
     def growth(self, rows: Any, start: Any = None) -> Any:
         """Each row's growth rate per time unit; death is negative. `start` is as for `transport`.
@@ -367,14 +385,20 @@ class Model:
         return lineage.couplings(self, self.read(data), as_generator(seed))
 
     def annotate(
-        self, adata: Any, *, by: str | None = None, copy: bool = False, seed: Seed = None
+        self,
+        adata: Any,
+        start: Any = None,
+        *,
+        by: str | None = None,
+        copy: bool = False,
+        seed: Seed = None,
     ) -> Any:
         """Add the coordinates, velocity, growth and fates `by` an annotation to an AnnData.
 
         It is changed in place, or with `copy`, a changed copy is returned. Keys start or end with
-        "driftbridge".
+        "driftbridge". Cells without the time column need their `start`.
         """
-        return annotation.annotate(self, adata, by, copy, seed)
+        return annotation.annotate(self, adata, start, by, copy, seed)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the run to a folder, replacing any run there; `db.load` reads it back."""

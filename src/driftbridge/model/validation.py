@@ -95,10 +95,10 @@ def validate(
         data, time, options: As for `fit`.
         rows: The most of each snapshot to compare. Exact W1 takes cubic time.
     """
-    (table, time), seed = read_course(data, time), as_integer(seed)
+    (table, time), seed = read_course(data, time, columns=options.get("columns")), as_integer(seed)
     if time is None:
         raise InputError("Say which column holds the times, with time= (--time).")
-    stamps = times_of(table, time)[0]
+    table, (stamps, clock, *_) = table.settled(), times_of(table, time)
     times, rows = np.unique(stamps).tolist(), checks.count(rows, "rows", least=2, most=10_000)
     if len(times) < 3:
         raise InputError(
@@ -115,14 +115,15 @@ def validate(
         model = fit(table.subset(known), seed=seed, **options | given)
         first, middle, last = (model.read(table.subset(stamps == t)) for t in (before, now, after))
         x0, held, x1 = (states_of(model, each) for each in (first, middle, last))
+        start, stop = model.schema.clock.adopt(np.array([before, now]), clock, "time").tolist()
         weights = (
-            torch.ones(len(x0)) if model.grown is None else model.grown.factor(x0, before, now)
+            torch.ones(len(x0)) if model.grown is None else model.grown.factor(x0, start, stop)
         )
-        start, process = resample(weights, min(rows, len(x0)), generator), model.conditioned(first)
+        some, process = resample(weights, min(rows, len(x0)), generator), model.conditioned(first)
         label: Any = options.get("label")
         if np.ndim(label) and len(label) == len(stamps):
             process = model.given(np.asarray(label)[stamps == before]).process
-        moved = model.carry(for_rows(process, start, len(x0)), x0[start], [before, now], seed=seed)
+        moved = model.carry(for_rows(process, some, len(x0)), x0[some], [start, stop], seed=seed)
         guesses = {MODEL: moved[1]}
         guesses |= _baselines(x0, x1, (now - before) / (after - before), rows, generator)
         held = held[permutation(len(held), generator)]

@@ -11,7 +11,7 @@ from driftbridge import checks
 from driftbridge.errors import InputError, NumericalError, warn
 from driftbridge.numerics.exact import solve_exact
 from driftbridge.numerics.kernels import MEMORY, Clouds, Kernel, Slack, soft_maximum
-from driftbridge.numerics.random import Seed, as_generator, permutation, resample
+from driftbridge.numerics.random import Seed, as_generator, permutation, pick, strata
 from driftbridge.numerics.sinkhorn import anneal
 from driftbridge.numerics.tensors import as_points, as_weights, same_event
 
@@ -67,7 +67,8 @@ class Plan:
         if self.entries is None:
             return self._draw(n, generator)
         rows, columns, mass = self.entries
-        chosen = resample(mass, n, generator)
+        order = permutation(len(self.x), generator)[rows].argsort()  # each row's entries together
+        chosen = order[pick(mass[order], strata(n, generator))][permutation(n, generator)]
         return rows[chosen], columns[chosen]
 
     def cost(self) -> float:

@@ -29,7 +29,7 @@ def report(
 ) -> None:
     """Write one HTML file that shows a model, and loads nothing from elsewhere.
 
-    It holds the two plotted coordinates of some observed rows, so share it as you would those.
+    It holds the two plotted coordinates of some observed rows, and the names of columns and types.
 
     Args:
         validation: From `db.validate`. By default the one that the model's report has, if any.
@@ -73,6 +73,8 @@ def _transitions(model: Model, seed: Seed) -> list[tuple[str, pd.DataFrame]]:
         assert model.atlas is not None
         known = zip(model.times, model.atlas.codes[name], strict=True)
         times = [t for t, codes in known if (codes >= 0).any()]
+        if len(times) < 2:
+            continue
         picked = [
             times[int(k)] for k in np.unique(np.linspace(0, len(times) - 1, MOST_SPANS + 1).round())
         ]

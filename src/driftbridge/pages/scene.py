@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from driftbridge.model.annotation import velocity
-from driftbridge.model.lineage import Types
+from driftbridge.model.fates import Types
 from driftbridge.model.model import Model
 from driftbridge.plot import View
 

@@ -49,11 +49,14 @@ class CloudField(Solved):
                 self.predict(row[None], at, names) for row, at in zip(x, t.tolist(), strict=True)
             ]
             return {end: torch.cat([row[end] for row in each]) for end in names}
-        ends = {end: x.new_empty(x.shape, dtype=torch.float64) for end in names}
-        for end, means in ends.items():
-            for rows, chances in self._posterior(x, t, end):
-                means.flatten(1)[rows] = chances @ self.points[end]
-        return ends
+        return {end: self.expect(x, t, end, self.points[end]).view(x.shape) for end in names}
+
+    def expect(self, x: Tensor, t: float, end: str, values: Tensor) -> Tensor:
+        """The mean of `values`, one row for each point, at that end of paths through x."""
+        means = values.new_empty(len(x), values.shape[1])
+        for rows, chances in self._posterior(x, t, end):
+            means[rows] = chances @ values
+        return means
 
     def draw_end(
         self, x: Tensor, t: float, end: str, generator: torch.Generator, **given: Any

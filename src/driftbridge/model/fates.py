@@ -1,0 +1,279 @@
+"""Fates, ancestors and transitions between types.
+
+Paths of the model give one answer. But snapshots say little about sigma, and too small a one makes
+fates look certain. So unless the user gave it, bridges with more noise answer too. Their mean is
+the result, and their disagreement is part of its error.
+"""
+
+from itertools import pairwise
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Generator, Tensor
+
+from driftbridge import checks
+from driftbridge.data.atlas import Atlas, annotations_of
+from driftbridge.data.names import key
+from driftbridge.data.tables import Table
+from driftbridge.errors import InputError
+from driftbridge.guidance import Given
+from driftbridge.interpolants import Pinned
+from driftbridge.marginals import Points
+from driftbridge.model.lineage import for_rows, index_of, states_of
+from driftbridge.numerics.linalg import centred
+from driftbridge.numerics.neighbours import neighbourhood
+from driftbridge.numerics.progress import tracked
+from driftbridge.numerics.random import Seed, as_generator
+from driftbridge.potentials.cloud import CloudField
+from driftbridge.process import Process
+from driftbridge.references import Brownian
+from driftbridge.solvers.closed_form import bridge_plan
+
+if TYPE_CHECKING:
+    from driftbridge.model.model import Model
+
+DRAWS, NEIGHBOURS = 64, 15
+STEPS = 8
+"""Of Heun's method in each span. A type is a coarser thing than a state."""
+CHUNK_PATHS, TYPE_PATHS = 2**15, 1500
+RIVALS, RIVAL_ROWS, MOST_NOISE = 3, 4000, 0.25
+"""The noisiest rival's σ² × span is this share of a snapshot's total variance."""
+
+
+class Types:
+    """The annotation of any state at one observed time, from its nearest annotated rows."""
+
+    def __init__(self, model: "Model", by: Any, t: float) -> None:
+        atlas, place = _atlas(model), _observed(model, t)
+        self.name = name = atlas.name(by)
+        self.time = t
+        self.classes, codes = atlas.classes[name], atlas.codes[name][place]
+        self.rows, self.codes = atlas.rows[place][codes >= 0], codes[codes >= 0]
+        self.contexts = atlas.contexts and atlas.contexts[place][codes >= 0]
+        if not len(self.codes):
+            raise InputError(f"No row at time {t:g} has a value of {name!r}. Choose another time.")
+        self.shares = self.codes.bincount(minlength=len(self.classes)).double() / len(self.codes)
+        self.count = max(1, min(NEIGHBOURS, len(self.codes) // 10))
+        # In many dimensions neighbours favour the common types. Gains restore the true shares.
+        self.gains = torch.ones_like(self.shares)
+        weights, index = neighbourhood(self.rows[:2000], self.rows, self.count + 1)
+        votes = self._votes(weights[:, 1:] + 1e-12, index[:, 1:])
+        wanted = self.codes[:2000].bincount(minlength=len(self.classes))
+        for _ in range(10 if len(self.codes) > 1 else 0):
+            found = (votes * self.gains / (votes @ self.gains)[:, None]).sum(0)
+            self.gains = (self.gains * (wanted + 1) / (found + 1)).clamp(0.25, 4)
+
+    def of(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Chances and their errors, from paths' ends `(row, draw, *event)` and their weights."""
+        (n, draws), weights = weights.shape, weights / weights.sum(1, keepdim=True)
+        near, index = neighbourhood(x.flatten(0, 1), self.rows, self.count)
+        near = near * self.gains[self.codes[index]]
+        near = near / near.sum(1, keepdim=True)
+        votes = self._votes(near, index).view(n, draws, -1)
+        mean = (weights[..., None] * votes).sum(1)
+        variance = (weights[..., None] * (votes - mean[:, None])).square().sum(1)
+        # Paths that end alike rest on the same few annotated rows, however many the paths are.
+        owner = torch.arange(n).repeat_interleave(draws)[:, None]
+        pairs, place = (owner * len(self.rows) + index).unique(return_inverse=True)
+        mass = near.new_zeros(len(pairs)).index_add_(
+            0, place.flatten(), (near * weights.view(-1, 1)).flatten()
+        )
+        overlap = near.new_zeros(n).index_add_(0, pairs // len(self.rows), mass**2)[:, None]
+        # One made-up path of no known kind, since never having been seen is not being impossible.
+        chances = (draws * mean + self.shares) / (draws + 1)
+        return chances, (variance + overlap * chances * (1 - chances)).sqrt()
+
+    def _votes(self, weights: Tensor, index: Tensor) -> Tensor:
+        votes = weights.new_zeros(len(index), len(self.classes))
+        return votes.scatter_add_(1, self.codes[index], weights)
+
+
+class Rivals:
+    """Bridges between the atlas's rows, with noise in equal ratios above the model's."""
+
+    def __init__(self, model: "Model") -> None:
+        self.model, self.rows = model, [x[:RIVAL_ROWS] for x in _atlas(model).rows]
+        report, sigma = model.report, model.process.reference.sigma
+        spread = median(float(centred(x).square().sum(1).mean()) for x in self.rows)
+        most = (MOST_NOISE * spread / float(np.median(np.diff(model.times)))) ** 0.5
+        settled = report["sigma_reason"] == "as given" or report["paired"] or report["labels"]
+        self.sigmas = (
+            []
+            if settled or not 0 < sigma < most
+            else np.geomspace(sigma, most, RIVALS + 1)[1:].tolist()
+        )
+        self._fields: dict[tuple[float, int], CloudField] = {}
+        self._tables: dict[tuple[Any, ...], Tensor] = {}
+
+    def descendants(self, x: Tensor, start: float, types: Types) -> list[Tensor]:
+        """By each rival, how many of a state's descendants, or ancestors, are of each type."""
+        x = x if self.model.bend is None else self.model.bend.undo(x, start)
+        return [
+            self._counts(sigma, x, start, types) for sigma in self.sigmas if start != types.time
+        ]
+
+    def _counts(self, sigma: float, x: Tensor, t: float, types: Types) -> Tensor:
+        times, grown, forward = self.model.times, self.model.grown, t < types.time
+        span = sum(knot <= t if forward else knot < t for knot in times) - 1
+        there, step = span + forward, 1 if forward else -1
+        for place in range(times.index(types.time), there - step, -step):  # from the far end
+            if (key := (sigma, types.name, types.time, place)) not in self._tables:
+                self._tables[key] = self._table(sigma, place, types)
+        values = self._tables[sigma, types.name, types.time, there]
+        counts = self._field(sigma, span).expect(x, t, "target" if forward else "source", values)
+        if grown is not None and forward and t in times:
+            counts *= grown.factor(x, t, times[there])[:, None]
+        return counts
+
+    def _table(self, sigma: float, place: int, types: Types) -> Tensor:
+        if (t := self.model.times[place]) != types.time:
+            return self._counts(sigma, self.rows[place], t, types)
+        codes = _atlas(self.model).codes[types.name][place][:RIVAL_ROWS]
+        return (codes[:, None] == torch.arange(len(types.classes))).double()
+
+    def _field(self, sigma: float, span: int) -> CloudField:
+        if (sigma, span) not in self._fields:
+            (x, y), ends, grown = (
+                self.rows[span : span + 2],
+                self.model.times[span : span + 2],
+                self.model.grown,
+            )
+            path = Pinned(Brownian(sigma), ends)
+            plan = bridge_plan(
+                Points(x, None if grown is None else grown.factor(x, *ends)), Points(y), path, 1e-3
+            )
+            self._fields[sigma, span] = CloudField(plan, path, x.shape[1:])
+        return self._fields[sigma, span]
+
+
+def table(
+    model: "Model",
+    rows: Any,
+    start: Any,
+    stop: float,
+    by: Any,
+    draws: int,
+    stderr: bool,
+    seed: Seed,
+    *,
+    forward: bool,
+) -> pd.DataFrame:
+    """See `Model.fates`."""
+    found = model.read(rows)
+    model = _annotated(model, found, by)
+    types = Types(model, by, stop)
+    draws, generator = checks.count(draws, "draws", least=2, most=10**5), as_generator(seed)
+    x, starts = states_of(model, found), model.starts(found, start, 0 if forward else -1)
+    able = starts <= stop if forward else starts >= stop
+    if not able.any():
+        word, other = ("after", "ancestors") if forward else ("before", "fates")
+        raise InputError(f"Every row starts {word} time {stop:g}. Change stop, or ask for {other}.")
+    process = model.conditioned(found)
+    results = torch.full((2, len(x), len(types.classes)), torch.nan, dtype=torch.float64)
+    for t in np.unique(starts[able]).tolist():
+        size = max(1, min(CHUNK_PATHS, 2**23 // x[0].numel()) // draws)
+        for some in tracked(torch.from_numpy(starts == t).nonzero()[:, 0].split(size), "Following"):
+            each = some.repeat_interleave(draws)
+            ends, weights = _follow(
+                model, for_rows(process, each, len(x)), x[each], t, stop, generator
+            )
+            own = types.of(ends.unflatten(0, (-1, draws)), weights.view(-1, draws))
+            results[:, some] = _pooled(own, model.rivals.descendants(x[some], t, types), types)
+    seen = (types.shares > 0).numpy()
+    names = np.array(types.classes, dtype=object)[seen]
+    columns = [*names, *(f"{name} stderr" for name in names if stderr)]
+    return pd.DataFrame(
+        np.hstack(list(results.numpy()[: 1 + stderr, :, seen])), index_of(found), columns
+    )
+
+
+def transitions(
+    model: "Model", start: float, stop: float, by: Any, generator: Generator
+) -> pd.DataFrame:
+    """See `Model.transitions`."""
+    before, after, shares = Types(model, by, start), Types(model, by, stop), {}
+    for code in before.codes.unique().tolist():
+        members = (before.codes == code).nonzero()[:, 0]
+        members = members[torch.arange(TYPE_PATHS) % len(members)]
+        process = model.process
+        if isinstance(before.contexts, Tensor) and not isinstance(process.pieces[0], Given):
+            process = process.given(before.contexts[members])
+        ends, weights = _follow(model, process, before.rows[members], start, stop, generator)
+        counts = [
+            each.sum(0, keepdim=True)
+            for each in model.rivals.descendants(before.rows[members.unique()], start, after)
+        ]
+        shares[before.classes[code]] = _pooled(after.of(ends[None], weights[None]), counts, after)[
+            0, 0
+        ].numpy()
+    frame = pd.DataFrame.from_dict(shares, "index", columns=after.classes)
+    frame = frame.loc[:, (after.shares > 0).numpy()]
+    return frame.rename_axis(index=f"at {start:g}", columns=f"at {stop:g}")
+
+
+def _annotated(model: "Model", found: Table, by: Any) -> "Model":
+    """The model with an atlas of these rows, if they supply an annotation that it lacks."""
+    kept, time = model.atlas.classes if model.atlas else {}, model.schema.time
+    if by is None or key(by) in map(key, kept) or time is None:
+        return model
+    if not (model.schema.has(found, by) and model.schema.has(found, time)):
+        return model
+    x, starts, piece = (
+        states_of(model, found),
+        model.starts(found, None),
+        model.conditioned(found).pieces[0],
+    )
+    groups = [np.flatnonzero(starts == t) for t in model.times]
+    if not all(map(len, groups)):
+        return model
+    contexts = (
+        [piece.context.expand(len(x), *piece.context.shape[1:])[rows] for rows in groups]
+        if isinstance(piece, Given)
+        else None
+    )
+    values = pd.DataFrame(annotations_of(found, by)[0]).iloc[np.concatenate(groups)]
+    atlas = Atlas.of([x[rows] for rows in groups], values, contexts, as_generator(0))
+    return type(model)(model.process, model.schema, model.report, model.bend, model.grown, atlas)
+
+
+def _pooled(own: tuple[Tensor, Tensor], counts: list[Tensor], types: Types) -> Tensor:
+    """The mean of the model's chances and the rivals', and its error: `(2, rows, types)`."""
+    counts = [each + 1e-200 * types.shares for each in counts]
+    answers = torch.stack([own[0], *(each / each.sum(1, keepdim=True) for each in counts)])
+    return torch.stack([answers.mean(0), (own[1].square() + answers.var(0, correction=0)).sqrt()])
+
+
+def _follow(
+    model: "Model", process: Process, x: Tensor, start: float, stop: float, generator: Generator
+) -> tuple[Tensor, Tensor]:
+    """The end of a path from each state, and going forward, how much it multiplied on the way."""
+    weights = torch.ones(len(x), dtype=torch.float64)
+    knots = [t for t in model.times if min(start, stop) < t < max(start, stop)]
+    for here, there in pairwise(sorted({start, *knots, stop}, reverse=stop < start)):
+        if model.grown is not None and here < there and here in model.times:
+            weights *= model.grown.factor(x, here, there)
+        piece = process.pieces[sum(t <= min(here, there) for t in model.times) - 1]
+        drawn = piece.draws(here, "target" if here < there else "source", False)
+        steps = None if drawn or not process.reference.sigma else STEPS
+        x = model.carry(process, x, [here, there], seed=generator, steps=steps)[1]
+    return x, weights
+
+
+def _atlas(model: "Model") -> Atlas:
+    if model.atlas is None:
+        raise InputError(
+            "This model kept no annotated rows. Fit a bridge or a time course with keep= (--keep)."
+        )
+    return model.atlas
+
+
+def _observed(model: "Model", t: float) -> int:
+    if t not in model.times:
+        raise InputError(
+            f"Annotations are known only at the observed times, "
+            f"{', '.join(f'{each:g}' for each in model.times)}, and not at {t:g}."
+        )
+    return model.times.index(t)
