@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test format benchmarks
+.PHONY: demo test format benchmarks gpu docs
 
 demo: .venv/ready
 	$(BIN)/driftbridge demo -o demo
 
-test: .venv/ready
+test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict --quiet
 
 format: .venv/ready
 	$(BIN)/ruff check --fix-only .
@@ -20,6 +23,10 @@ format: .venv/ready
 # make benchmarks DATA=folder ONLY="sinkhorn sde"
 benchmarks: .venv/peers
 	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ONLY)
+
+gpu: .venv/peers
+	$(BIN)/pytest tests/test_devices.py
+	$(BIN)/python -m benchmarks gpu
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

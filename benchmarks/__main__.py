@@ -13,7 +13,8 @@ NAMES = (
     "sinkhorn", "memory", "exact", "assignment", "flow", "transport", "sde", "bridge", "guidance",
     "meanflow", "prediction", "likelihood", "mnist", "mnist_jumps", "ddpm", "commands", "grid",
     "mixture", "neural", "product", "tight", "translation", "control", "backpropagation", "rare",
-    "sampler", "options", "courses", "simulated", "fates", "cells",
+    "sampler", "options", "courses", "simulated", "fates", "cells", "streamed", "million", "rows",
+    "ranks", "resume", "gpu", "calls",
 )  # fmt: skip
 PACKAGES = ("torch", "pot", "ott-jax", "jax", "torchsde", "torchcfm", "flow_matching", "diffusers")
 

@@ -9,7 +9,7 @@ import pandas as pd
 import scipy.sparse
 
 from benchmarks.common import command, heading, row, seconds
-from driftbridge.cli.examples import DAYS, branching
+from driftbridge.data.simulated import DAYS, branching
 
 CELLS, GENES = 200_000, 2000
 

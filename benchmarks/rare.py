@@ -24,7 +24,7 @@ def run(data):
             d,
             found.control.report["method"],
             f"{found.probability:.4g}",
-            f"{found.stderr:.2%}",
+            f"{found.relative_stderr:.2%}",
             seconds(took),
             f"{covered} of 100",
         )

@@ -22,13 +22,13 @@ def test_an_event_of_one_in_a_billion(d, options):
         seed=0,
         **options,
     )
-    assert abs(found.probability / 1e-9 - 1) < 4 * found.stderr < 0.25
+    assert abs(found.probability / 1e-9 - 1) < 4 * found.relative_stderr < 0.25
     assert found.interval[0] < found.probability < found.interval[1]
 
 
 def test_both_routes_into_a_set_are_counted():
     found = db.rare_event(db.Brownian(1), lambda x: x[:, 0].abs() > 5, [0.0], n=4000, seed=0)
-    assert abs(found.probability / (2 * norm.sf(5)) - 1) < 4 * found.stderr < 0.2
+    assert abs(found.probability / (2 * norm.sf(5)) - 1) < 4 * found.relative_stderr < 0.2
     with pytest.raises(db.InputError, match="boolean"):
         db.rare_event(db.Brownian(1), lambda x: x[:, 0] - 5, [0.0])
 

@@ -8,7 +8,7 @@ import pytest
 
 import driftbridge as db
 from driftbridge.cli import main
-from driftbridge.cli.examples import branching
+from driftbridge.data.simulated import branching
 
 
 def command(line):

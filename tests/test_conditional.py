@@ -9,9 +9,9 @@ from scipy.optimize import linear_sum_assignment
 from torch import nn
 
 import driftbridge as db
-from driftbridge.examples import Recipe, examples
 from driftbridge.losses import squared_errors
 from driftbridge.metrics import energy_distance, energy_floor
+from driftbridge.regression import Recipe, examples
 
 EXACT = db.solvers.exact_flow(MIXTURE)
 DATA, LABELS = MIXTURE.labelled(6000, seed=0)

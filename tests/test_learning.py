@@ -4,7 +4,7 @@ from helpers import cross, relative, two_modes
 from torch import nn
 
 import driftbridge as db
-from driftbridge.examples import Recipe, examples
+from driftbridge.regression import Recipe, examples
 
 
 def in_the_gap(x):

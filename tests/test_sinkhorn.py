@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 
 import driftbridge as db
 from driftbridge.metrics import energy_distance, energy_floor, wasserstein
+from driftbridge.numerics import fused, tiles
 
 
 def costs(x, y):
@@ -57,6 +58,33 @@ def test_unbalanced_transport_survives_small_epsilon_and_far_clouds():
 def test_exact_pairs_hold_each_row_once_whatever_the_counts():
     rows, _ = db.sinkhorn(torch.randn(70, 2), torch.randn(45, 2), 0).pairs(seed=0)
     assert rows.sort().values.equal(torch.arange(70))
+
+
+@pytest.mark.parametrize(("rho", "memory"), [(None, 2**28), (None, 2**20), (0.5, 2**28)])
+def test_tiles_leave_out_nothing_that_counts(rho, memory, monkeypatch):
+    monkeypatch.setattr("driftbridge.numerics.tiles.LEAST_PAIRS", 1)
+    monkeypatch.setattr("driftbridge.numerics.tiles.TILE", 32)
+    monkeypatch.setattr("driftbridge.numerics.sinkhorn.COARSE_ROWS", 400)
+    reached, reach = [], tiles.reach
+    monkeypatch.setattr(tiles, "reach", lambda *given: reached.append(reach(*given)) or reached[-1])
+    x, y = torch.rand(2500, 2), torch.randn(2000, 2) * torch.tensor([1, 0.3])
+    plan = db.sinkhorn(x, y, 1e-4, a=torch.rand(2500) * (x[:, 0] > 0.1), rho=rho, memory=memory)
+    assert true_error(plan, x, y) < 1e-3
+    assert np.mean([len(columns) for columns in reached[-50:]]) < 2000 / 4
+
+
+def test_the_fused_pass_gives_the_same_plan(monkeypatch):
+    x, y = torch.randn(700, 5), torch.randn(500, 5) + 1
+    plain, calls, log_sums = db.sinkhorn(x, y, 0.3), [], fused.log_sums
+    monkeypatch.setattr(fused, "DEVICES", ("cpu",))
+    monkeypatch.setattr(fused, "works", fused.works.__wrapped__)
+    monkeypatch.setattr(
+        fused, "log_sums", lambda *given: calls.append(len(given[0])) or log_sums(*given)
+    )
+    plan = db.sinkhorn(x, y, 0.3, memory=0)
+    assert calls.count(700) == plan.iterations
+    assert true_error(plan, x, y) < 1e-3
+    assert (formed(plan, x, y) - formed(plain, x, y)).abs().sum() < 5e-3
 
 
 def clusters(n, d):

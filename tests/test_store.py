@@ -1,4 +1,8 @@
 import json
+import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -68,10 +72,42 @@ def test_someone_elses_run_json_is_not_replaced(tmp_path):
         KINDS["gaussian"]().save(tmp_path)
 
 
-def rewrite(run, old, new):
+def test_a_repository_is_read_through_the_hubs_cache(run, tmp_path_factory):
+    cache, commit = tmp_path_factory.mktemp("hub"), "a" * 40
+    folder = cache / "models--lab--cells"
+    shutil.copytree(run, folder / "blobs")
+    (folder / "snapshots" / commit).mkdir(parents=True)
+    for blob in (folder / "blobs").iterdir():
+        (folder / "snapshots" / commit / blob.name).symlink_to(blob)
+    (folder / "refs").mkdir()
+    (folder / "refs" / "main").write_text(commit)
+    script = (
+        "import driftbridge as db; print(db.load('lab/cells').sample(1, seed=0).sum().item());"
+        "db.load('lab/absent')"
+    )
+    settings = os.environ | {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=settings, capture_output=True, text=True
+    )
+    assert float(done.stdout) == pytest.approx(
+        db.load(run).sample(1, seed=0).sum().item(), abs=1e-4
+    )
+    assert "lab/absent is not a folder here" in done.stderr
+
+
+def test_a_slip_in_a_folders_name_is_never_looked_up_elsewhere(run, monkeypatch):
+    monkeypatch.chdir(run.parent)
+    with pytest.raises(db.InputError, match="is not a saved run"):
+        db.load(f"{run.name}/slip")
+
+
+def rewrite(run, old, new, checked=False):
     text = (run / "run.json").read_text()
     assert old in text
-    (run / "run.json").write_text(text.replace(old, new))
+    index = json.loads(text.replace(old, new))
+    if not checked:
+        del index["checksum"]
+    (run / "run.json").write_text(json.dumps(index))
 
 
 def tensors(run):
@@ -89,6 +125,10 @@ def tensors(run):
         (lambda run: rewrite(run, '"tensors-', '"../tensors-'), "inside the run"),
         (lambda run: rewrite(run, '"MLP"', '"Popen"'), "no entry 'Popen'"),
         (lambda run: rewrite(run, '"width": 128', '"width": 30000'), "size mismatch"),
+        (lambda run: rewrite(run, '"depth": 2', '"depth": 2000000000'), "depth must be at most"),
+        (lambda run: rewrite(run, '"single": true', '"single": false', True), "has been edited"),
+        (lambda run: (run / "run.json").write_text("[" * 100_000), "damaged"),
+        (lambda run: tensors(run).symlink_to(tensors(run).rename(run.parent / "out")), "is a link"),
     ],
 )
 def test_a_damaged_run_is_refused(run, damage, message):

@@ -1,4 +1,4 @@
-"""Flow matching and Schrödinger bridges for PyTorch.
+"""Flow matching, Schrödinger bridges and stochastic optimal control for PyTorch.
 
 Names load on first use, so that importing the package, or asking the command for help, does not
 wait for torch.

@@ -1,6 +1,6 @@
 """Couplings: supplies of (source, target) pairs to learn from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
@@ -96,6 +96,7 @@ class Coupling:
         context: One for each row of the target.
         minibatch: If set, each run of this many drawn pairs is paired again by exact transport.
         head: As in `Pairs`, for each row of the target.
+        refill: If the target is a `Stream`, its way to take in new rows.
     """
 
     source: Rows | Marginal
@@ -105,6 +106,7 @@ class Coupling:
     context: Tensor | None = None
     minibatch: int | None = None
     head: Tensor | None = None
+    refill: Callable[[int], tuple[Tensor, Tensor | None]] | None = None
 
     @classmethod
     def of_rows(
@@ -123,6 +125,11 @@ class Coupling:
             index = resample(weights, max(MOST_PAIRS, len(index)), generator)
         return cls(source, target, index, index, context)
 
+    @property
+    def clouds(self) -> list[Rows]:
+        """The sides that are rows, and not a distribution."""
+        return [side for side in (self.source, self.target) if hasattr(side, "shape")]  # type: ignore[misc]
+
     def __len__(self) -> int:
         return len(self.columns)
 
@@ -136,6 +143,13 @@ class Coupling:
             return pairs
         pairs = Pairs.from_noise(x1, self.source, context=context, seed=generator)
         return pairs if self.minibatch is None else pairs.optimal(self.minibatch)
+
+    def refresh(self, n: int) -> None:
+        """If the target is a stream, let it read n more rows."""
+        if self.refill is not None:
+            places, fresh = self.refill(n)
+            if self.context is not None and fresh is not None:
+                self.context[places] = fresh.to(self.context).view(-1, *self.context.shape[1:])
 
     def draw(self, n: int, generator: Generator) -> Pairs:
         """n pairs at random."""

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
 from driftbridge import checks
 from driftbridge.errors import InputError
-from driftbridge.marginals import Mixture, Normal, Points, as_marginal
+from driftbridge.marginals import Mixture, Normal, Points, as_marginal, is_marginal
 from driftbridge.numerics.grids import Grid, as_box, check_dimension, log_of
 from driftbridge.numerics.linalg import spectral
 from driftbridge.numerics.random import Seed, as_generator, resample, uniform
@@ -244,9 +243,7 @@ def _recognise(value: Any, name: str, box: Any) -> Any:
     """A marginal, or a function of x."""
     if isinstance(value, str | os.PathLike) or type(value).__module__.startswith("PIL."):
         return Density.from_image(value, box)
-    if isinstance(value, Distribution) or (
-        hasattr(value, "sample") and not hasattr(value, "__array__")
-    ):
+    if is_marginal(value):
         law = as_marginal(value, name)
         return (
             law

@@ -21,6 +21,20 @@ class NumericalError(DriftbridgeError, RuntimeError):
     """A computation blew up or did not converge, and its result is not fit for use."""
 
 
+class RankError(DriftbridgeError, RuntimeError):
+    """Another process of a distributed job died, stalled or went its own way."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM, raised once the checkpoint is saved. `signal` is its number."""
+
+    def __init__(self, signal: int, folder: Path) -> None:
+        super().__init__(
+            f"Stopped. Progress is saved in {folder}; go on with --resume (resume=True)."
+        )
+        self.signal = signal
+
+
 class DriftbridgeWarning(UserWarning):
     """A result was returned, but is less accurate than was asked for."""
 

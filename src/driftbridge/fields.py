@@ -1,8 +1,8 @@
 """Fields: functions from (x, t) to named quantities, which declare the ones they have."""
 
 import math
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,8 +13,18 @@ from driftbridge import checks
 from driftbridge.errors import InputError, MissingQuantityError
 from driftbridge.interpolants import Interpolant, missing, quantity, singular, within
 from driftbridge.marginals import Normal
+from driftbridge.numerics.devices import home
 from driftbridge.numerics.integrate import Function, call
-from driftbridge.numerics.tensors import Time, as_span, as_state, as_time, by_time, combine, per_row
+from driftbridge.numerics.tensors import (
+    Time,
+    as_span,
+    as_state,
+    as_time,
+    by_time,
+    combine,
+    per_row,
+    span_at,
+)
 from driftbridge.references import Brownian, Linear, Reference, as_reference
 
 
@@ -51,7 +61,7 @@ class Field(nn.Module):
 
     def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
         """The quantity, for arguments that are already checked."""
-        raise missing(name, ())
+        raise MissingQuantityError(f"{type(self).__name__} does not give the {name}.")
 
     def control(self, x: Tensor, t: Time) -> Tensor:
         """u, for which the drift is f + σu."""
@@ -76,12 +86,28 @@ class Field(nn.Module):
 
     def draw_end(self, x: Tensor, t: float, end: str, generator: Generator, **given: Any) -> Tensor:
         """A draw of the "source" or the "target" of each path that is at x at time t."""
-        raise missing(end, ())
+        raise TypeError(f"{type(self).__name__} must define draw_end(x, t, end, generator).")
 
     def forward(self, x: Any, t: Any, name: str = "velocity") -> Tensor:
         """The named quantity at each row of x, for one time or one per row."""
+        return self.checked(partial(self.evaluate, name=quantity(name)), x, t)
+
+    def checked(self, function: Callable[[Tensor, Time], Tensor], x: Any, t: Any) -> Tensor:
+        """One of the field's functions on a user's arguments, checked and brought to its device."""
         x = self.check(as_state(x))
-        return self.evaluate(x, within(as_time(t, x), self.times), quantity(name))
+        y = x.to(home(self) or x.device)
+        return function(y, within(as_time(t, y), self.times)).to(x)
+
+    def resemble(self, field: "Field") -> None:
+        """Take the shape of states, and how to step through time, from a field that this wraps."""
+        self.event, self.focus, self.finest = field.event, field.focus, field.finest
+
+    def extrapolated(self, x: Tensor, t: Time, end: str) -> Tensor:
+        """The "source" or the "target" by one Euler step, for the last step into a singular end."""
+        time, motion = (
+            (self.times[0], "backward_drift") if end == "source" else (self.times[-1], "drift")
+        )
+        return combine([1.0, time - t], [x, self.evaluate(x, t, motion)])
 
     def rows(self, chosen: slice, total: int) -> "Field":
         """The field for some of a batch's `total` rows, which may each have their own context."""
@@ -144,7 +170,7 @@ class Derived(Field):
 
     def compute(self, x: Tensor, t: Time, name: str) -> Tensor:
         """One of the known quantities."""
-        raise missing(name, ())
+        raise TypeError(f"{type(self).__name__} must define compute(x, t, name).")
 
     def has(self, name: str) -> bool:
         motions = sum(known in LEANS for known in self.known)
@@ -182,7 +208,7 @@ class Controlled(Derived):
 
     def steer(self, x: Tensor, t: float) -> Tensor:
         """The control at one time."""
-        raise missing("drift", ())
+        raise TypeError(f"{type(self).__name__} must define steer(x, t).")
 
     def control(self, x: Tensor, t: Time) -> Tensor:
         return by_time(self.steer, x, t).to(x.dtype)
@@ -232,7 +258,7 @@ class Interpolated(Field):
 
     def predict(self, x: Tensor, t: Time, names: Sequence[str], **given: Any) -> dict[str, Tensor]:
         """At least the named heads. `given` holds a context, a guidance scale or a jump."""
-        raise missing(names[0], ())
+        raise TypeError(f"{type(self).__name__} must define predict(x, t, names).")
 
     def defined(self, head: str, t: Time) -> bool:
         """Whether a head can be computed at t."""
@@ -310,18 +336,17 @@ class Piecewise(Field):
         return all(piece.has(name) for piece in self.pieces)
 
     def value(self, x: Tensor, t: float) -> Tensor:
-        return self.pieces[bisect_right(self.times[1:-1], t)].value(x, t)
+        return self.pieces[span_at(self.times, t)].value(x, t)
 
     def log_density(self, x: Tensor, t: float) -> Tensor | None:
-        return self.pieces[bisect_right(self.times[1:-1], t)].log_density(x, t)
+        return self.pieces[span_at(self.times, t)].log_density(x, t)
 
     def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
         knots, backward = self.times[1:-1], name in ("source", "backward_drift")
         if not isinstance(t, Tensor):
-            index = (bisect_left if backward else bisect_right)(knots, t)
-            return self.pieces[index].evaluate(x, t, name)
+            return self.pieces[span_at(self.times, t, backward)](x, t, name)
         indices, result = torch.bucketize(t, t.new_tensor(knots), right=not backward), x.clone()
         for index in indices.unique().tolist():
             rows = indices == index
-            result[rows] = self.pieces[index].evaluate(x[rows], t[rows], name)
+            result[rows] = self.pieces[index](x[rows], t[rows], name)
         return result

@@ -3,16 +3,25 @@
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from driftbridge import ranks
 from driftbridge.errors import InputError
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path beside `path`, and move it into place if the block succeeds."""
+    """Yield a temporary path beside `path`, and move it into place if the block succeeds.
+
+    Of several processes, only the first one's file is kept.
+    """
+    if ranks.rank():
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder, path.name)
+        return
     target = path.resolve()
     draft = target.with_name(f".{secrets.token_hex(8)}{path.suffix}")
     try:
@@ -32,6 +41,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def check_writable(folder: Path) -> None:
     """Refuse, before any long work, a folder that can be neither written nor made."""
+    if ranks.rank():
+        return
     nearest = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
     if not nearest.is_dir():
         raise InputError(f"{nearest} is a file, where a folder is needed. Choose another path.")

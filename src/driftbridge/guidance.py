@@ -15,6 +15,7 @@ from torch import Generator, Tensor
 from driftbridge import checks
 from driftbridge.errors import InputError
 from driftbridge.fields import Field, Interpolated
+from driftbridge.numerics.devices import home
 from driftbridge.numerics.tensors import Time, as_context, as_span, per_row
 
 
@@ -77,12 +78,8 @@ class Given(Interpolated):
         self.learned = (
             field.guided is not None and field.guided[0] <= self.guidance <= field.guided[1]
         )
-        self.event, self.focus, self.finest, self.noise = (
-            field.event,
-            field.focus,
-            field.finest,
-            field.noise,
-        )
+        self.resemble(field)
+        self.noise = field.noise
         # Mean velocities do not mix as velocities do, so only learned guidance keeps the jumps.
         self.jumps = field.jumps and (self.guidance == 1 or (self.learned and interval is None))
 
@@ -98,7 +95,9 @@ class Given(Interpolated):
     def rows(self, chosen: slice, total: int) -> Field:
         self._expand(total)
         context = self.context if len(self.context) == 1 else self.context[chosen]
-        return Given(self.field, context, self.guidance, self.interval)
+        return Given(
+            self.field, context.to(home(self) or context.device), self.guidance, self.interval
+        )
 
     def predict(self, x: Tensor, t: Time, names: Sequence[str], **given: Any) -> dict[str, Tensor]:
         context, w = self._expand(len(x)).to(x.device), self._scale(t)

@@ -24,11 +24,11 @@ from torch import Generator, Tensor
 
 from driftbridge.couplings import Pairs
 from driftbridge.errors import InputError
-from driftbridge.examples import Examples, Recipe, examples
 from driftbridge.numerics.cpu import fast_layers
 from driftbridge.numerics.random import Seed, as_generator, uniform
 from driftbridge.numerics.tensors import per_row
 from driftbridge.predictors import Predictor
+from driftbridge.regression import Examples, Recipe, examples
 
 STRIDE = 0.1
 """The share of the span over which MeanFlow's derivative along a path is taken."""
@@ -40,7 +40,7 @@ def matching_loss(field: Predictor, pairs: Pairs, *, seed: Seed = None, **recipe
     """The mean squared error of `field` on a batch, as a scalar to minimise.
 
     Args:
-        recipe: `loss`, `density`, `drop` and `rule`; see `examples.Recipe`.
+        recipe: `loss`, `density`, `drop` and `rule`; see `db.Recipe`.
     """
     choices, generator = Recipe(**recipe), as_generator(seed, pairs.x1.device)
     field.record(pairs, choices.drop)

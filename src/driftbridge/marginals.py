@@ -252,8 +252,12 @@ def as_marginal(value: Any, name: str = "source") -> Marginal:
     """Anything with `sample(n, seed)`, a `torch.distributions` object, or rows to draw from."""
     if isinstance(value, Distribution):
         return Foreign(value)
-    ours = hasattr(value, "sample") and not hasattr(value, "__array__")
-    return value if ours else as_cloud(value, name)
+    return value if is_marginal(value) else as_cloud(value, name)
+
+
+def is_marginal(value: Any) -> bool:
+    """Whether it is a distribution. A data frame can also `sample`, but is rows."""
+    return hasattr(value, "sample") and not hasattr(value, "__array__")
 
 
 def as_cloud(value: Any, name: str) -> Points:

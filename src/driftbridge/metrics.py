@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from driftbridge import checks
-from driftbridge.numerics.kernels import BLOCK
+from driftbridge.numerics.cpu import BLOCK
 from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.plans import sinkhorn
 from driftbridge.numerics.pursuit import odd_directions
 from driftbridge.numerics.tensors import as_points, same_event
+
+__all__ = ["discrepancy", "earth_mover", "energy_distance", "energy_floor", "wasserstein"]
 
 CHECKED = 1000
 """Rows of each sample that a solver's report compares."""
@@ -26,22 +28,21 @@ def energy_distance(x: Any, y: Any) -> float:
     """
     x, y = as_points(x, "x"), as_points(y, "y")
     same_event(x, y, "x and y")
-    across, first, second = _mean_distances(x, y)
-    return max(2 * across - first - second, 0.0)
+    return _energy(*_mean_distances(x, y))
 
 
 def energy_floor(x: Any, n: int) -> float:
     """The mean energy distance between x and n fresh draws from the distribution behind it."""
     x = as_points(x, "x")
-    return _mean_distance(x, x) * len(x) / max(len(x) - 1, 1) * (1 / len(x) + 1 / n)
+    return _floor(_mean_distance(x, x), len(x), n)
 
 
 def mismatch(made: Tensor, observed: Tensor) -> dict[str, float]:
     """The energy `distance` and its `floor`, in units of the observed rows' spread."""
     spread = float(centred(observed).square().sum(1).mean().sqrt()) or 1.0
     across, own, theirs = _mean_distances(made, observed)
-    floor = theirs * len(observed) / max(len(observed) - 1, 1) * (1 / len(observed) + 1 / len(made))
-    return {"distance": max(2 * across - own - theirs, 0) / spread, "floor": floor / spread}
+    floor = _floor(theirs, len(observed), len(made))
+    return {"distance": _energy(across, own, theirs) / spread, "floor": floor / spread}
 
 
 def discrepancy(x: Any, y: Any) -> float:
@@ -95,6 +96,14 @@ def earth_mover(x: Any, y: Any) -> float:
     costs = torch.cdist(x, y).numpy()
     unit = float(costs.max()) or 1.0
     return unit * float(ot.emd2([], [], costs / unit, numItermax=10**9))
+
+
+def _energy(across: float, first: float, second: float) -> float:
+    return max(2 * across - first - second, 0.0)
+
+
+def _floor(mean: float, rows: int, n: int) -> float:
+    return mean * rows / max(rows - 1, 1) * (1 / rows + 1 / n)
 
 
 def _mean_distances(x: Tensor, y: Tensor) -> tuple[float, float, float]:

@@ -19,11 +19,13 @@ from torch import Tensor
 
 from driftbridge.guidance import Given
 from driftbridge.model.model import Model
-from driftbridge.model.report import SCORED, arrivals
+from driftbridge.model.scoring import SCORED, arrivals
 from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.random import Seed, as_generator, subsample
-from driftbridge.numerics.tensors import as_points
+from driftbridge.numerics.tensors import as_points, evenly
 from driftbridge.process import Process
+
+__all__ = ["paths", "samples"]
 
 STYLES = {"data": ("#9aa0a6", 14), "model": ("#1769aa", 4)}
 MOST_PANELS = 12
@@ -70,7 +72,7 @@ class View:
 
     def sample(self, n: int, t: float | None = None) -> Tensor:
         """n of the model's states."""
-        return self.population(n, self.generator, t).sample(n, t, seed=self.generator)
+        return self.population(n, self.generator, t).sample(n, t, seed=self.generator).cpu()
 
     def flat(self, x: Tensor) -> np.ndarray:
         """States as points in one or two dimensions."""
@@ -120,9 +122,7 @@ def samples(
     made = made or {
         t: view.sample(64 if view.is_image else 1000, t) for t in view.process.times[1:]
     }
-    times = [
-        list(made)[int(k)] for k in np.unique(np.linspace(0, len(made) - 1, MOST_PANELS).round())
-    ]
+    times = [list(made)[k] for k in evenly(len(made), MOST_PANELS)]
     sets = {"data": view.observed, "model": made}
     if view.is_image:
         sheets = [
@@ -159,7 +159,7 @@ def paths(
     if start in view.observed and not isinstance(process.pieces[0], Given):
         x = subsample(view.observed[start], n, view.generator)
     else:  # each start must be of the label that its path has
-        x = process.sample(n, start, seed=view.generator)
+        x = process.sample(n, start, seed=view.generator).cpu()
     times = np.linspace(start, stop, 11 if view.is_image else 61)
     states = torch.stack(
         list(map(view.bend, process.paths(x, times, seed=view.generator), times.tolist()))

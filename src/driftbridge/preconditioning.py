@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from driftbridge.couplings import Pairs
-from driftbridge.examples import Examples
 from driftbridge.interpolants import Interpolant
 from driftbridge.marginals import Normal
 from driftbridge.nn import MLP
 from driftbridge.numerics.linalg import centred, covariance
 from driftbridge.numerics.tensors import Time, combine, per_row
 from driftbridge.predictors import Predictor
+from driftbridge.regression import Examples
 
 MOST_ROTATED = 1024
 MOST_MIXED = 64

@@ -110,14 +110,15 @@ class Predictor(Conditional):
         guidance: Time | None = None,
         jump: Time = 0.0,
     ) -> Tensor:
-        """The network's output, in the inputs' precision whatever the network's own."""
-        dtype = next(self.network.parameters(), inputs).dtype
+        """The network's output, in the inputs' precision and place whatever the network's own."""
+        weight = next(self.network.parameters(), inputs)
+        dtype, device = weight.dtype, weight.device
         precise = torch.promote_types(dtype, torch.float32)
 
         def column(value: Time) -> Tensor:
-            return torch.as_tensor(value, dtype=precise, device=inputs.device).expand(len(inputs))
+            return torch.as_tensor(value, dtype=precise).to(device).expand(len(inputs))
 
-        arguments, named = [inputs.to(dtype), column(clock)], {}
+        arguments, named = [inputs.to(dtype).to(device), column(clock)], {}
         if context is None and (
             self.conditional or (self.conditional is None and self.null is not None)
         ):
@@ -125,7 +126,9 @@ class Predictor(Conditional):
                 raise InputError("This model needs a context: bind one with given(...).")
             context = self.null.to(inputs.device).expand(len(inputs), *self.null.shape)
         if context is not None:
-            arguments.append(context.to(dtype) if context.is_floating_point() else context)
+            arguments.append(
+                (context.to(dtype) if context.is_floating_point() else context).to(device)
+            )
         if self.guided is not None:
             named["guidance"] = column(1.0 if guidance is None else guidance)
         if self.jumps:
@@ -135,7 +138,7 @@ class Predictor(Conditional):
         if not isinstance(output, Tensor) or output.shape != shape:
             got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise InputError(f"The network must return a tensor of shape {shape}, not {got}.")
-        return output.to(inputs.dtype)
+        return output.to(inputs.device).to(inputs.dtype)
 
     def clock(self, t: Time, x: Tensor) -> Tensor:
         """The time as the network sees it."""

@@ -1,24 +1,27 @@
 """`Process`: what every solver returns."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
+from torch.distributions import Distribution
 
-from driftbridge import checks
+from driftbridge import checks, ranks
 from driftbridge.errors import InputError, MissingQuantityError
 from driftbridge.fields import Field, Piecewise
 from driftbridge.guidance import Given
 from driftbridge.interpolants import rounding, within
+from driftbridge.law import Law
 from driftbridge.likelihood import Likelihood, divergence, summarise
 from driftbridge.marginals import as_marginal
+from driftbridge.numerics.devices import home
 from driftbridge.numerics.progress import tracked
-from driftbridge.numerics.random import Seed, as_generator
-from driftbridge.numerics.tensors import as_points, as_state, as_time, as_times, by_time
+from driftbridge.numerics.random import Seed, as_generator, as_integer
+from driftbridge.numerics.tensors import as_points, as_times, by_time, span_at
 from driftbridge.simulation import Options, simulate
 from driftbridge.views import Mirrored, Noiseless, mirrored
 
@@ -87,8 +90,7 @@ class Process:
 
     def value(self, x: Any, t: Any) -> Tensor:
         """V = −log φ, the least cost still to come, `(batch,)`. A bridge's is up to a constant."""
-        x = self.field.check(as_state(x))
-        return by_time(self.field.value, x, within(as_time(t, x), self.times)).to(x.dtype)
+        return self.field.checked(partial(by_time, self.field.value), x, t)
 
     def drift(self, x: Any, t: Any) -> Tensor:
         """f + σu, the drift forward in time."""
@@ -110,8 +112,7 @@ class Process:
         """u = (drift − f) / σ, the push that is added to the reference."""
         if not self.reference.sigma:
             raise MissingQuantityError("The control is infinite at sigma = 0; use the drift.")
-        x = self.field.check(as_state(x))
-        return self.field.control(x, within(as_time(t, x), self.times))
+        return self.field.checked(self.field.control, x, t)
 
     def sample(
         self, n: int, at: float | None = None, *, seed: Seed = None, **options: Any
@@ -121,7 +122,7 @@ class Process:
         A chain starts from the source of the piece that holds `at`, so errors do not add up.
         """
         at = self.times[-1] if at is None else self.moment(at, "at")
-        index = max(sum(knot < at for knot in self.times[: len(self.sources)]) - 1, 0)
+        index = min(span_at(self.times, at, arriving=True), len(self.sources) - 1)
         generator = as_generator(seed)
         x = self._start(index, n, generator)
         return self.transport(x, self.times[index], at, seed=generator, **options)
@@ -144,7 +145,7 @@ class Process:
             x: `(batch, *event)`. Gradients are kept only if it requires them.
             times: Rising or falling. By default 51 even times over the whole span.
             seed: For the noise.
-            options: `method`, `steps`, `tol` and `noise`; see `simulation.Options`.
+            options: `method`, `steps`, `tol` and `noise`; see `db.Options`.
         """
         x, settings = self.field.check(as_points(x)), Options(**options)
         if times is None:
@@ -155,20 +156,33 @@ class Process:
             as_generator(seed, x.device, times[0]),
             {t: k for k, t in enumerate(times)},
         )
-        result = x.new_empty(len(times), *x.shape)
-        result[0] = x
-        with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
-            self.calls = 0
-            for rows in tracked(_chunks(x, 12_000), "Simulating"):
+        graph = torch.is_grad_enabled() and x.requires_grad
+        shared = ranks.size() > 1 and len(x) >= 8 * ranks.size() and not graph
+        if shared:
+            ranks.check_same("what they simulate", x, times, base := as_integer(generator))
+            generator = as_generator(base * ranks.size() + ranks.rank(), x.device)
+        result = (x.new_zeros if shared else x.new_empty)(len(times), *x.shape)
+        own, self.calls = ranks.share(len(x)) if shared else slice(0, len(x)), 0
+        with torch.set_grad_enabled(graph), ranks.alone():
+            for rows in tracked(_chunks(x, own, home(self.field), 12_000), "Simulating"):
                 state, calls = x[rows], 0
                 for piece, leg in self._legs(times):
-                    found = simulate(piece.rows(rows, len(x)), state, leg, settings, generator)
+                    state = state.to(home(piece) or x.device)
+                    noise = as_generator(generator, state.device)
+                    found = simulate(piece.rows(rows, len(x)), state, leg, settings, noise)
                     calls += found.calls
                     for t, state in zip(leg[1:], found.states[1:], strict=True):
                         if t in place:
-                            result[place[t], rows] = state
+                            result[place[t], rows] = state.to(x.device)
                 self.calls = max(self.calls, calls)
+        if shared:
+            ranks.summed(result[1:])
+        result[0] = x
         return result
+
+    def distribution(self, at: float | None = None, **options: Any) -> Distribution:
+        """The law at time `at` as a `torch.distributions` object. Options are those of `paths`."""
+        return Law(self, at, options)
 
     def log_prob(self, x: Any, at: float | None = None, **options: Any) -> Tensor:
         """The log-density of each row, `(batch,)`. See `likelihood`."""
@@ -240,10 +254,14 @@ class Process:
         weights = any(weight.requires_grad for weight in self.field.parameters())
         graph = torch.is_grad_enabled() and (x.requires_grad or weights)
         ends, changes, self.calls = [], [], 0
-        chunks = _chunks(x, 4096, 2**16)
+        device = home(self.field) or x.device
+        chunks, generator = (
+            _chunks(x, slice(0, len(x)), device, 4096, 2**16),
+            as_generator(generator, device),
+        )
         with torch.inference_mode(False), torch.set_grad_enabled(graph):
             for rows in tracked(chunks, "Scoring"):
-                state, calls = x[rows].clone(), 0
+                state, calls = x[rows].to(device, copy=True), 0
                 rate, change = divergence(state, probes, generator), state.new_zeros(len(state), 1)
                 for piece, leg in flow._legs(times[::-1] if backward else times):
                     found = simulate(
@@ -258,7 +276,7 @@ class Process:
                 ends.append(state)
                 changes.append(change)
                 self.calls = max(self.calls, calls)
-        return torch.cat(ends), torch.cat(changes)
+        return torch.cat(ends).to(x.device), torch.cat(changes).to(x.device)
 
     def _check_source(self) -> None:
         source: Any = self.sources[0]
@@ -279,9 +297,8 @@ class Process:
         if source is None:
             raise InputError("This process has no source: pass source=, or use transport(x).")
         checks.count(n, "n", most=MOST_VALUES // 2 // math.prod(self.field.event or (1,)))
-        held = next(itertools.chain(self.field.parameters(), self.field.buffers()), None)
         x = source.sample(n, generator)
-        return x if held is None else x.to(held.device)
+        return x.to(home(self.field) or x.device)
 
     def moment(self, t: Any, name: str = "t") -> float:
         """t as a float within the span. What only rounding sets apart from a knot is that knot."""
@@ -327,9 +344,13 @@ def _joined(pieces: Sequence[Field]) -> Field:
     return pieces[0] if len(pieces) == 1 else Piecewise(pieces)
 
 
-def _chunks(x: Tensor, rows: int, values: int = 2**19) -> list[slice]:
-    """Equal parts of a batch, small enough that a network's activations stay in a CPU's cache."""
+def _chunks(
+    x: Tensor, own: slice, device: torch.device | None, rows: int, values: int = 2**19
+) -> list[slice]:
+    """Equal parts of the `own` rows, so small that a network's activations stay in the cache."""
     values = values // 4 if x.ndim >= 4 else values  # convolutions widen each pixel the most
-    most = max(8, min(rows, values // x[0].numel())) * (1 if x.is_cpu else 32)
-    size = math.ceil(len(x) / math.ceil(len(x) / most))
-    return [slice(first, first + size) for first in range(0, len(x), size)]
+    most = max(8, min(rows, values // x[0].numel())) * (
+        1 if (device or x.device).type == "cpu" else 32
+    )
+    size = math.ceil((own.stop - own.start) / math.ceil((own.stop - own.start) / most))
+    return [slice(first, min(first + size, own.stop)) for first in range(own.start, own.stop, size)]

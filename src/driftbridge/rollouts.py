@@ -21,7 +21,7 @@ from torch import Generator, Tensor
 
 from driftbridge.costs import Cost
 from driftbridge.errors import InputError, NumericalError
-from driftbridge.marginals import Marginal, Points, as_marginal
+from driftbridge.marginals import Marginal, Points, as_marginal, is_marginal
 from driftbridge.numerics.cpu import fast_layers
 from driftbridge.numerics.integrate import Kicks, Solution, march
 from driftbridge.numerics.random import as_generator, normal_like
@@ -72,7 +72,7 @@ class Problem:
         reference = as_reference(reference, span, "A control problem", matrix=True)
         if not isinstance(cost, Cost):
             raise InputError(f"cost must be db.Cost(running=…, terminal=…), not {cost!r}.")
-        if not hasattr(start, "sample") or hasattr(start, "__array__"):
+        if not is_marginal(start):
             start = torch.atleast_2d(as_real(start, "start"))
         problem = cls(reference, cost, as_marginal(start, "start"), span)
         if problem.some.ndim != 2:
@@ -118,9 +118,20 @@ class Problem:
 
     def knots(self, steps: int, start: float | None = None) -> list[float]:
         """The times of this many steps, from `start` (the first time) to the last."""
+        inner = self.time_at(np.linspace(0, 1, steps + 1)[1:-1], start)
+        return [self.times[0] if start is None else start, *inner.tolist(), self.times[1]]
+
+    def time_at(self, share: Any, start: float | None = None) -> Any:
+        """The time after a share of the steps, which crowd toward the end."""
         first, last = self.times[0] if start is None else start, self.times[1]
-        inner = last - (last - first) * np.linspace(1, 0, steps + 1)[1:-1] ** CROWDING
-        return [first, *inner.tolist(), last]
+        return last - (last - first) * (1 - share) ** CROWDING
+
+    def share_at(self, t: Any) -> Tensor:
+        """The inverse of `time_at`."""
+        left = (self.times[1] - torch.as_tensor(t, dtype=torch.float64)) / (
+            self.times[1] - self.times[0]
+        )
+        return 1 - left.clamp(min=0) ** (1 / CROWDING)
 
     @cached_property
     def pilot(self) -> tuple[int, Tensor]:

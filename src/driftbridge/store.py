@@ -12,6 +12,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,14 +20,16 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from driftbridge import __version__
-from driftbridge.errors import DriftbridgeError, InputError
+from driftbridge import __version__, ranks
+from driftbridge.errors import DriftbridgeError, InputError, RankError
 from driftbridge.files import check_writable, replacing
 
 Built = TypeVar("Built")
 
 FORMAT = 1
 INDEX = "run.json"
+MOST_INDEX = 2**28
+"""Bytes of run.json. Real ones have a few thousand for each span."""
 TENSORS = re.compile(r"tensors-[0-9a-f]{16}\.safetensors")
 
 
@@ -40,12 +43,15 @@ def check_destination(folder: Path) -> None:
 
 def save(folder: Path, content: dict[str, Any], classes: Sequence[type]) -> None:
     """Write `content`: plain values, tensors and instances of `classes`, nested in any way."""
+    if ranks.rank():
+        return
     check_destination(folder)
     tensors: dict[str, Tensor] = {}
     tree = _encode(content, classes, tensors)
     blob = safetensors.torch.save(tensors)
     name = _name_of(blob)
-    index = {"driftbridge": __version__, "format": FORMAT, "tensors": name, "content": tree}
+    index = {"driftbridge": __version__, "format": FORMAT, "tensors": name}
+    index |= {"checksum": _checksum(tree), "content": tree}
     text = json.dumps(index, indent=1, ensure_ascii=False, allow_nan=False)
     with replacing(folder / name) as draft:
         draft.write_bytes(blob)
@@ -56,18 +62,25 @@ def save(folder: Path, content: dict[str, Any], classes: Sequence[type]) -> None
             old.unlink()
 
 
-def load(folder: Path, classes: Sequence[type], build: Callable[..., Built]) -> Built:
-    """Read back what `save` wrote, and pass it to `build` by name."""
-    if not (folder / INDEX).is_file():
-        raise InputError(f"{folder} is not a saved run: it has no {INDEX}. `fit` makes one.")
+def load(
+    folder: Path,
+    classes: Sequence[type],
+    build: Callable[..., Built],
+    read: Callable[[str], bytes] | None = None,
+) -> Built:
+    """Read back what `save` wrote, and pass it to `build` by name. `read` gives a file's bytes."""
+    read = read or partial(_read, folder)
+    text = ranks.fetched(partial(read, INDEX))
     try:
-        index = json.loads((folder / INDEX).read_text(encoding="utf-8"))
+        index = json.loads(text)
         if index["format"] > FORMAT:
             raise _Newer(index["driftbridge"])
         name = index["tensors"]
-        if not TENSORS.fullmatch(name) or (folder / name).is_symlink():
+        if not TENSORS.fullmatch(name):
             raise ValueError(f"{name!r} is not a tensor file inside the run")
-        blob = (folder / name).read_bytes()
+        if index.get("checksum") not in (None, _checksum(index["content"])):
+            raise ValueError(f"{INDEX} has been edited, and does not match its checksum")
+        blob = ranks.fetched(partial(read, name))
         if _name_of(blob) != name:
             raise ValueError(f"{name} does not match its checksum")
         known = {kind.__name__: kind for kind in classes}
@@ -76,7 +89,11 @@ def load(folder: Path, classes: Sequence[type], build: Callable[..., Built]) -> 
         raise InputError(
             f"{folder} was saved by driftbridge {newer}. Upgrade to open it."
         ) from None
+    except RankError:
+        raise
     except (
+        ArithmeticError,
+        safetensors.SafetensorError,
         DriftbridgeError,
         OSError,
         ValueError,
@@ -93,6 +110,23 @@ def load(folder: Path, classes: Sequence[type], build: Callable[..., Built]) -> 
 
 class _Newer(Exception):
     """The run has a later format than this version reads."""
+
+
+def _read(folder: Path, name: str) -> bytes:
+    path = folder / name
+    if path.is_symlink():
+        raise InputError(f"{path} is a link, and a run is read only from files inside the run.")
+    if not path.is_file():
+        lack = f"{folder} is not a saved run: it has no {INDEX}. `fit` makes one."
+        raise InputError(lack if name == INDEX else f"{name} is missing.")
+    if name == INDEX and path.stat().st_size > MOST_INDEX:
+        raise InputError(f"{path} is over {MOST_INDEX >> 20} MiB, too large to be a run's index.")
+    return path.read_bytes()
+
+
+def _checksum(tree: Any) -> str:
+    """The same however the file is indented, or its lines end."""
+    return hashlib.sha256(json.dumps(json.loads(json.dumps(tree))).encode()).hexdigest()[:16]
 
 
 def _name_of(blob: bytes) -> str:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from driftbridge.errors import MissingQuantityError
 from driftbridge.fields import LEANS, Field
-from driftbridge.numerics.tensors import Time, combine
+from driftbridge.numerics.tensors import Time
 from driftbridge.references import Brownian, Diffusion, Reference
 
 OPPOSITES = {
@@ -70,7 +70,7 @@ class Noiseless(Field):
                 "The probability flow needs a score as well as a drift, and this field has none."
             )
         self.field, self.reference, self.times = field, Brownian(0), field.times
-        self.event, self.focus, self.finest = field.event, field.focus, field.finest
+        self.resemble(field)
         self.cell, self.knots = field.cell, field.knots
 
     def has(self, name: str) -> bool:
@@ -80,9 +80,8 @@ class Noiseless(Field):
         return self.field.finite("velocity" if name in LEANS else name, t)
 
     def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
-        if name in ("source", "target"):  # for the last step into a singular end
-            left = self.times[0 if name == "source" else -1] - t
-            return combine([1.0, left], [x, self.field.evaluate(x, t, "velocity")])
+        if name in ("source", "target"):
+            return self.extrapolated(x, t, name)
         return self.field.evaluate(x, t, "velocity" if name in LEANS else name)
 
     def check(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from driftbridge import solvers
+from driftbridge import checks, solvers
 from driftbridge.costs import Cost
 from driftbridge.errors import InputError
 from driftbridge.estimates import FeynmanKac, feynman_kac
@@ -21,14 +21,14 @@ class RareEvent:
     """A probability, and the control that made it common.
 
     Attributes:
-        stderr: The sampling error, relative to the probability. Infinite if the weights collapsed.
+        relative_stderr: The sampling error over the probability. Infinite if the weights collapsed.
         interval: 95%, for sampling and time steps together.
         estimate: With the log, the effective sample size and the bias.
         control: Its paths are typical of the event. Pass it back to estimate again.
     """
 
     probability: float
-    stderr: float
+    relative_stderr: float
     interval: tuple[float, float]
     estimate: FeynmanKac
     control: Process
@@ -64,6 +64,8 @@ def rare_event(
             raise InputError("event must return a boolean tensor, as `x[:, 0] > 3` does.")
         return torch.where(inside, 0, math.inf)
 
+    if control is not None and options:
+        raise InputError(f"{checks.listing(options)} would not be used, since control= is given.")
     cost, generator = Cost(terminal=forbidden), as_generator(seed)
     control = control or solvers.control(reference, cost, start, times, seed=generator, **options)
     found = feynman_kac(reference, cost, start, times, control=control, n=n, seed=generator)

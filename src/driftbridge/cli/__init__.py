@@ -1,9 +1,12 @@
 """The command line. Each command imports what it needs, so `--help` does not wait for torch."""
 
+import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
 
+import driftbridge as db
 from driftbridge.cli import demo, fitting, lineage, rows  # noqa: F401  (each adds its commands)
 from driftbridge.cli.app import app
 from driftbridge.errors import DriftbridgeError
@@ -11,11 +14,16 @@ from driftbridge.errors import DriftbridgeError
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. Errors and warnings are printed as plain sentences."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), ExitStack() as stack:
         warnings.showwarning = lambda message, *_, **__: print(
             f"Warning: {message}", file=sys.stderr
         )
         try:
+            if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # started by torchrun
+                stack.enter_context(db.together())
+                if int(os.environ["RANK"]):
+                    stack.enter_context(redirect_stdout(None))
+                    warnings.simplefilter("ignore")
             app(arguments, prog_name="driftbridge")
         except (DriftbridgeError, OSError) as error:
             sys.exit(f"Error: {error}")

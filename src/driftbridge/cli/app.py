@@ -14,7 +14,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that `fit` wrote.")]
+Run = Annotated[
+    str,
+    typer.Argument(metavar="RUN", help="A folder that `fit` wrote, or a Hugging Face repository."),
+]
 Output = Annotated[
     Path,
     typer.Option(
@@ -30,6 +33,10 @@ Steps = Annotated[
 ]
 
 
+Device = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="cpu, cuda, cuda:1 or mps.  [default: the best one]"),
+]
 Given = Annotated[
     str | None,
     typer.Option(metavar="LABEL", help="The class, or numbers with commas, to condition on."),

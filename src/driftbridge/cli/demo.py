@@ -16,9 +16,50 @@ def demo(
     ] = Path("demo"),
 ) -> None:
     """Run the main job on built-in data, showing each command."""
-    from driftbridge.cli.examples import prepare
-
-    for remark, command in prepare(output):
+    for remark, command in _prepare(output):
         print(f"\n# {remark}\n$ driftbridge {shlex.join(command)}", flush=True)
         app(command, prog_name="driftbridge", standalone_mode=False)
     print("\nTo look at:", *sorted([*output.glob("*/*.png"), *output.glob("*/*.html")]), sep="\n  ")
+
+
+def _prepare(folder: Path) -> list[tuple[str, list[str]]]:
+    """Write the data into `folder`, and return each command with a remark on it."""
+    from sklearn.datasets import load_digits
+
+    from driftbridge.data.output import write
+    from driftbridge.data.simulated import DAYS, branching
+    from driftbridge.files import check_writable
+
+    check_writable(folder)
+
+    def at(name: str) -> str:
+        return str(folder / name)
+
+    course, late, digits = at("simulated_course.csv"), at("simulated_day7.csv"), at("digits.npy")
+    write(branching(1500, DAYS, seed=0), Path(course))
+    write(branching(200, DAYS[-1:], seed=1), Path(late))
+    write(load_digits().images, Path(digits))
+    run, flow, seed = at("course"), at("digits"), ["--seed", "0"]
+    return [
+        (
+            "A simulated time course: cells on five days, branching to two fates.",
+            ["fit", course, "--time", "day", "-o", run],
+        ),
+        (
+            "Cells on day 3, which was never observed.",
+            ["sample", run, "--at", "3", "-n", "1000", *seed, "-o", at("day3.csv")],
+        ),
+        (
+            "Where new simulated cells of day 7 were on day 2.",
+            ["transport", run, late, "--stop", "2", *seed, "-o", at("origins.csv")],
+        ),
+        (
+            "What each type of day 2 becomes.",
+            ["transitions", run, "--by", "type", "--start", "2"],
+        ),
+        (
+            "A flow from noise to scikit-learn's 1,797 real handwritten digits.",
+            ["fit", digits, "-o", flow],
+        ),
+        ("New digits.", ["sample", flow, "-n", "100", *seed, "-o", at("new_digits.npy")]),
+    ]

@@ -1,13 +1,15 @@
 """The commands that fit, validate and report."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import driftbridge as db
-from driftbridge.cli.app import Run, Seed, app, names
+from driftbridge.cli.app import Device, Run, Seed, app, names
 
 Data = Annotated[
     list[str],
@@ -149,25 +151,42 @@ def fit(
     validate: Annotated[
         bool, typer.Option("--validate", help="Also leave out each inner time, beside baselines.")
     ] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the checkpoint in RUN, if there is one.")
+    ] = False,
+    every: Annotated[
+        float,
+        typer.Option("--checkpoint-every", min=0, metavar="S", help="Seconds between checkpoints."),
+    ] = 30,
+    device: Device = None,
     seed: Seed = 0,
 ) -> None:
     """Fit a flow, a bridge between two tables, or a time course, and write its report."""
     from driftbridge.files import replacing
+    from driftbridge.journal import clear
     from driftbridge.store import check_destination
 
     check_destination(output)
     options: dict[str, Any] = _options(label, columns, keep, growth, rates) | {
         "sigma": sigma, "shape": shape, "pull": pull, "paired": paired, "embedding": embedding,
         "components": components, "method": method, "steps": steps, "network": network,
-        "size": size, "seed": seed,
+        "size": size, "device": device, "seed": seed,
     }  # fmt: skip
     options |= {} if guided is None else {"guided": (1, guided)}
-    validation = db.validate(**_course(data, time), **options) if validate else None
-    two = len(data) == 2 and time is None
-    model = db.fit(*data, **options) if two else db.fit(**_course(data, time), **options)
+    two, checkpoint = len(data) == 2 and time is None, output / "checkpoint"
+    try:
+        with db.checkpoints(checkpoint, resume=resume, every=every):
+            validation = db.validate(**_course(data, time), **options) if validate else None
+            model = db.fit(*data, **options) if two else db.fit(**_course(data, time), **options)
+    except db.Interrupted as stop:
+        print(stop, file=sys.stderr)
+        raise typer.Exit(128 + stop.signal) from None
     if validation is not None:
         model.report["validation"] = validation.records()
     model.save(output)
+    clear(checkpoint)
+    with suppress(OSError):  # it is not there, or holds something of the user's
+        checkpoint.rmdir()
     print(model.report, *([validation] if validation else []), f"Saved in {output}.", sep="\n\n")
     for name, draw in (("samples.png", db.plot.samples), ("paths.png", db.plot.paths)):
         with replacing(output / name) as draft:
@@ -196,6 +215,7 @@ def validate(
     rows: Annotated[
         int, typer.Option(min=2, metavar="N", help="The most of each snapshot to compare.")
     ] = 2000,
+    device: Device = None,
     seed: Seed = 0,
 ) -> None:
     """Leave out each inner time, and score its prediction beside simple baselines."""
@@ -203,7 +223,7 @@ def validate(
         "sigma": sigma, "shape": shape, "pull": pull, "embedding": embedding,
         "components": components, "method": method, "steps": steps,
     }  # fmt: skip
-    print(db.validate(**_course(data, time), rows=rows, seed=seed, **options))
+    print(db.validate(**_course(data, time), rows=rows, device=device, seed=seed, **options))
 
 
 @app.command()

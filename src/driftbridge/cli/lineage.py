@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import driftbridge as db
-from driftbridge.cli.app import By, Output, Rows, Run, Seed, Start, app, check_apart
+from driftbridge.cli.app import By, Device, Output, Rows, Run, Seed, Start, app, check_apart
 
 Stop = Annotated[
     str | None,
@@ -17,7 +17,9 @@ Stop = Annotated[
 Draws = Annotated[int, typer.Option(min=2, metavar="N", help="Paths from each row.")]
 
 
-def _per_row(run: Path, rows: str, output: Path, method: str, **options: Any) -> None:
+def _per_row(
+    run: str, device: str | None, rows: str, output: Path, method: str, **options: Any
+) -> None:
     """Write a method's result for each row, after the row's ids and other columns."""
     import pandas as pd
 
@@ -26,7 +28,7 @@ def _per_row(run: Path, rows: str, output: Path, method: str, **options: Any) ->
 
     check_output(output)
     check_apart(output, rows)
-    model = db.load(run)
+    model = db.load(run, device=device)
     table = model.read(rows)
     result = pd.DataFrame(getattr(model, method)(table, **options))
     if output.suffix.lower() not in ARRAYS:
@@ -45,11 +47,13 @@ def fates(
     start: Start = None,
     stop: Stop = None,
     draws: Draws = 64,
+    device: Device = None,
     seed: Seed = 0,
 ) -> None:
     """Give each row's chances of becoming each type, with their standard errors."""
     _per_row(
         run,
+        device,
         rows,
         output,
         "fates",
@@ -76,11 +80,13 @@ def ancestors(
     ] = None,
     stop: Stop = None,
     draws: Draws = 64,
+    device: Device = None,
     seed: Seed = 0,
 ) -> None:
     """Give each row's chances of having come from each type, with their standard errors."""
     _per_row(
         run,
+        device,
         rows,
         output,
         "ancestors",
@@ -94,9 +100,11 @@ def ancestors(
 
 
 @app.command()
-def growth(run: Run, rows: Rows, output: Output, start: Start = None) -> None:
+def growth(
+    run: Run, rows: Rows, output: Output, start: Start = None, device: Device = None
+) -> None:
     """Give each row's estimated rate of growth, per time unit."""
-    _per_row(run, rows, output, "growth", start=start)
+    _per_row(run, device, rows, output, "growth", start=start)
 
 
 @app.command()
@@ -112,6 +120,7 @@ def transitions(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="For the table.")
     ] = None,
+    device: Device = None,
     seed: Seed = 0,
 ) -> None:
     """Print the share of each type's descendants in each later type."""
@@ -119,7 +128,7 @@ def transitions(
 
     if output is not None:
         check_output(output)
-    table = db.load(run).transitions(start, stop, by=by, seed=seed)
+    table = db.load(run, device=device).transitions(start, stop, by=by, seed=seed)
     print(table.to_string(float_format="{:.3f}".format))
     if output is not None:
         write(table, output)
@@ -135,6 +144,7 @@ def annotate(
     in_place: Annotated[bool, typer.Option("--in-place", help="Change CELLS itself.")] = False,
     start: Start = None,
     by: By = None,
+    device: Device = None,
     seed: Seed = 0,
 ) -> None:
     """Add coordinates, velocity, growth and fates to an h5ad file."""
@@ -150,7 +160,7 @@ def annotate(
             "annotate reads and writes .h5ad files. For tables, use fates or growth."
         )
     check_output(output or cells, cells=True)
-    annotate_file(db.load(run), cells, output or cells, start, by, seed)
+    annotate_file(db.load(run, device=device), cells, output or cells, start, by, seed)
     print(f"Wrote {output or cells}.")
 
 
@@ -163,6 +173,7 @@ def couplings(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to fill.")
     ],
+    device: Device = None,
     seed: Seed = 0,
 ) -> None:
     """Write sparse couplings, as CellRank's RealTimeKernel.from_wot reads them."""
@@ -172,7 +183,7 @@ def couplings(
     from driftbridge.files import check_writable
 
     check_writable(output)
-    model = db.load(run)
+    model = db.load(run, device=device)
     if (table := model.read(cells)).kind != "cells":
         raise db.InputError("couplings takes an .h5ad file. For a table, use Model.couplings.")
     for times, plan in model.couplings(table, seed=seed).items():

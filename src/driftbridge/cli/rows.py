@@ -7,6 +7,7 @@ import typer
 
 import driftbridge as db
 from driftbridge.cli.app import (
+    Device,
     Genes,
     Given,
     Output,
@@ -47,6 +48,7 @@ def sample(
     ] = 0.0,
     genes: Genes = None,
     steps: Steps = None,
+    device: Device = None,
     seed: Seed = None,
 ) -> None:
     """Draw new rows, at any time in the fitted span.
@@ -58,7 +60,7 @@ def sample(
     from driftbridge.data.output import ARRAYS, check_output, write_batches
     from driftbridge.numerics.random import as_generator
 
-    model, suffix = db.load(run), output.suffix.lower()
+    model, suffix = db.load(run, device=device), output.suffix.lower()
     schema, generator = model.schema, as_generator(seed)
     if given is not None:
         model = model.given(given, guidance)
@@ -99,6 +101,7 @@ def score(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="For each row's score.")
     ] = None,
     given: Given = None,
+    device: Device = None,
     seed: Seed = 0,
 ) -> None:
     """Give the log-density of rows under a flow."""
@@ -107,7 +110,7 @@ def score(
     if output is not None:
         check_output(output)
         check_apart(output, rows)
-    model = db.load(run)
+    model = db.load(run, device=device)
     scores = (model if given is None else model.given(given)).likelihood(rows, seed=seed)
     if output is not None:
         write(scores["log_prob"] if output.suffix.lower() in ARRAYS else scores, output)
@@ -133,6 +136,7 @@ def transport(
     ] = None,
     genes: Genes = None,
     steps: Steps = None,
+    device: Device = None,
     seed: Seed = None,
 ) -> None:
     """Carry rows, seen or not, forward or backward in time."""
@@ -140,7 +144,7 @@ def transport(
     from driftbridge.data.output import check_output, write
 
     check_apart(output, rows)
-    model = db.load(run)
+    model = db.load(run, device=device)
     pictures = model.schema.image and (not output.suffix or output.is_dir())
     table = model.read(rows)
     if pictures:

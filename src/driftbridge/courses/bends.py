@@ -4,10 +4,8 @@ The bent path is Y_t = Ψ_t(X_t), where X is the chain of bridges. Ψ is the ide
 observed time, so every snapshot, and who becomes who, stay exactly as the bridges have them.
 """
 
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 from torch import Generator, Tensor
@@ -15,6 +13,7 @@ from torch import Generator, Tensor
 from driftbridge.courses.shapes import REACH, SHAPES, Tracks, basis
 from driftbridge.numerics.neighbours import local_mean
 from driftbridge.numerics.random import permutation
+from driftbridge.numerics.tensors import span_at
 from driftbridge.process import Process
 
 PATHS, POOL = 1000, 10_000
@@ -92,8 +91,8 @@ class Bend:
     def _moves(self, t: float) -> list[Callable[[Tensor], Tensor]]:
         if t in self.times:
             return []
-        index, pool = bisect_right(self.times, t) - 1, self.pool
-        start, stop = list(pairwise(self.times))[index]
+        index, pool = span_at(self.times, t), self.pool
+        start, stop = self.times[index : index + 2]
         share, moves = (t - start) / (stop - start), []
         hump = share * (1 - share)
         if self.ends is not None and self.terms is not None:

@@ -5,7 +5,6 @@ reweigh the earlier snapshot instead. Alone, it would also read any drift as gro
 and death at the back, so the whole population may first shift at no cost.
 """
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,6 +16,7 @@ from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.neighbours import local_mean
 from driftbridge.numerics.plans import sinkhorn
 from driftbridge.numerics.random import permutation, subsample
+from driftbridge.numerics.tensors import span_at
 
 PRICE, BLUR = 0.25, 0.02
 """ρ, and the least ε, as shares of the snapshots' variance along their widest axis."""
@@ -57,7 +57,7 @@ class Growth:
 
     def rate(self, x: Tensor, t: float) -> Tensor:
         """The growth rate, per time unit, of states at the start of the span that holds t."""
-        index = min(bisect_right(self.times, t), len(self.rows)) - 1
+        index = span_at(self.times, t)
         count = max(1, min(SMOOTHED, len(self.rows[index]) // 10))
         factors = local_mean(x, self.rows[index], self.factors[index][:, None], count)[:, 0]
         return factors.clamp(min=1e-9).log() / (self.times[index + 1] - self.times[index])

@@ -30,6 +30,7 @@ from driftbridge.numerics.random import (
     subsample,
     uniform,
 )
+from driftbridge.numerics.tensors import evenly
 
 ROWS, FOLDS, LEAST_ROWS = 500, 5, 20
 MARGINS = {"growth": 0.35, "shape": 0.07, "pull": 0.01, "sigma": 0.07}
@@ -65,7 +66,7 @@ def choose(
     if not inner:
         lack = "inner time" if len(times) == 2 else f"inner time amid {LEAST_ROWS} rows a snapshot"
         return start, dict.fromkeys(free, f"the default, with no {lack} to test another on"), []
-    held = [inner[k] for k in np.unique(np.linspace(0, len(inner) - 1, FOLDS).round().astype(int))]
+    held = [inner[k] for k in evenly(len(inner), FOLDS)]
     folds = [_Fold(clouds, times, rates, k, generator) for k in held if free]
     scores = cache(lambda *trial: np.mean([fold.score(*trial) for fold in folds], 0))
 

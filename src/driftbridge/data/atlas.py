@@ -126,13 +126,15 @@ def classlike(table: Table, used: Collection[int]) -> dict[str, pd.Series]:
     """Spare columns that are named like a type, and have a few values that many rows share."""
     spare = {str(n): c for p, (n, c) in enumerate(table.frame.items()) if p not in used}
     spare |= {n: pd.Series(v) for n, v in table.beside.items() if v.shape == (len(table),)}
+
+    def suits(column: pd.Series) -> bool:
+        most = MOST_UNASKED // (2 if column.dtype.kind in "iu" else 1)
+        count = column.dropna().astype(str).nunique()
+        return column.dtype.kind not in "fMm" and 2 <= count <= min(most, len(column) / 5)
+
     return {
-        name: column
-        for name, column in spare.items()
-        if TYPE.fullmatch(name) and column.dtype.kind not in "fMm"
-        and 2 <= (count := column.dropna().astype(str).nunique()) <= min(MOST_UNASKED, len(column) / 5)
-        and (column.dtype.kind not in "iu" or count <= MOST_UNASKED / 2)
-    }  # fmt: skip
+        name: column for name, column in spare.items() if TYPE.fullmatch(name) and suits(column)
+    }
 
 
 def _spelt(value: Any) -> str:

@@ -19,9 +19,11 @@ SUFFIXES = (*TEXTS, *ARRAYS, *PARQUETS, *WORKBOOKS, ".h5ad")
 SHEET_ROWS, SHEET_COLUMNS = 2**20 - 1, 2**14
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
+def read_arrays(path: Path, mapped: bool = False) -> dict[str, np.ndarray]:
     """The arrays of an npz file by name, or that of an npy file under ""."""
     try:
+        if mapped:
+            return {"": np.load(path, mmap_mode="r", allow_pickle=False)}
         with path.open("rb") as handle:
             content = np.load(handle, allow_pickle=False)
             return {"": content} if isinstance(content, np.ndarray) else dict(content)

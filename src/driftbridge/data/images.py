@@ -4,6 +4,8 @@ import math
 import re
 import secrets
 import shutil
+import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +16,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Generator, Tensor
 
-from driftbridge import checks
+from driftbridge import checks, ranks
 from driftbridge.couplings import Rows
 from driftbridge.errors import InputError
 from driftbridge.files import check_writable, replacing
@@ -71,6 +73,12 @@ class ImageFolder:
 
     def __getitem__(self, index: Tensor) -> Tensor:
         return torch.from_numpy(np.stack([self._read(k) for k in index.tolist()])).float()
+
+    def checksum(self) -> int:
+        """Of the files' names and sizes."""
+        return zlib.crc32(
+            repr([(str(name), (self.folder / name).stat().st_size) for name in self.names]).encode()
+        )
 
     def _common_shape(self, size: int | None) -> tuple[int, int, int]:
         """From the headers alone, which also finds most unreadable files before any training."""
@@ -130,6 +138,7 @@ class Jittered:
 
     def __init__(self, rows: Rows, generator: Generator) -> None:
         self.rows, self.generator, self.shape = rows, generator, rows.shape
+        self.refill = getattr(rows, "refill", None)
 
     def __getitem__(self, index: Tensor) -> Tensor:
         x = self.rows[index].float()
@@ -147,6 +156,9 @@ def check_folder(folder: Path) -> None:
 
 def write_images(batches: Iterable[np.ndarray], folder: Path) -> None:
     """uint8 images `(n, height, width[, 3])` as numbered files, the first 100 in sheet.png."""
+    if ranks.rank():  # only helps to make them
+        deque(batches, maxlen=0)
+        return
     draft = folder.resolve().with_name(f".{secrets.token_hex(8)}")
     draft.mkdir(parents=True)
     try:

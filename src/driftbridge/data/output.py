@@ -1,6 +1,7 @@
 """Results to files, a batch at a time, so that their number does not bound the memory."""
 
 import zipfile
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
@@ -8,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 import pandas as pd
 
-from driftbridge import checks
+from driftbridge import checks, ranks
 from driftbridge.data.cells import is_anndata
 from driftbridge.data.embedding import as_frame
 from driftbridge.data.formats import ARRAYS, SHEET_ROWS, write_sheet
@@ -44,6 +45,9 @@ def write(result: Any, path: Path) -> None:
 def write_batches(batches: Iterable[Any], rows: int, path: Path) -> None:
     """Write batches, which have `rows` rows in all, as one table or array."""
     suffix = path.suffix.lower()
+    if ranks.rank():  # only helps to make them
+        deque(batches, maxlen=0)
+        return
     if suffix == ".h5ad":
         settings = checks.extra("anndata", "cells").settings
         with replacing(path) as draft, settings.override(allow_write_nullable_strings=True):

@@ -51,6 +51,11 @@ class Schema:
     whole: bool = False
     embedding: Embedding | None = None
 
+    def __post_init__(self) -> None:
+        sizes = math.prod(self.event), math.prod(self.image or [len(self.active)])
+        if sizes != (len(self.constants), len(self.active)):
+            raise InputError("The shape of a row does not match the count of its features.")
+
     def locate(self, table: Table) -> list[int]:
         """The places of the features in new rows: by name if both have names, else in order."""
         if self.columns is not None and table.named:
@@ -99,7 +104,7 @@ class Schema:
             states if self.image is None else states.flatten(-3),
         )
         values = np.empty((*states.shape[:-1], len(constants)))
-        values[..., self.active.numpy()] = states.numpy()
+        values[..., self.active.numpy()] = states.cpu().numpy()
         fixed = ~np.isnan(constants)
         values[..., fixed] = constants[fixed] if start is None else start[:, fixed]
         return values

@@ -43,6 +43,8 @@ class Snapshots:
     rates: list[Tensor] | None = None
     annotations: pd.DataFrame = field(default_factory=pd.DataFrame)
     timed: bool = False
+    checksum: int | None = None  # of rows that are not in memory
+    notes: list[str] = field(default_factory=list)
 
 
 def gather(
@@ -86,7 +88,7 @@ def gather(
     stamps, clock, time_name = None, Clock(), None
     if time is not None:
         stamps, clock, skips[0], time_name = times_of(table, time)
-    labels, contexts = _labels(tables, label, skips)
+    labels, contexts = labels_of(tables, label, skips)
     if rates is not None:
         side, used, named = table.side(rates, "growth")
         if target is not None and named and (place := tables[1].find(named[0])) is not None:
@@ -175,7 +177,7 @@ def _embedded(
     return tables, None
 
 
-def _labels(
+def labels_of(
     tables: list[Table], label: Any, skips: list[list[int]]
 ) -> tuple[Labels | None, list[Tensor] | None]:
     """The labels and each table's contexts. The columns that hold them join `skips`."""
@@ -229,7 +231,8 @@ def _from_folder(folder: ImageFolder) -> Snapshots:
         context = labels.read(side)
     layout = _image_layout(event, image, [0, 255], whole=True)
     schema = Schema("array", None, event, True, time=None, clock=Clock(), labels=labels, **layout)
-    return Snapshots([folder], [1.0], schema, {}, None if context is None else [context])
+    contexts = None if context is None else [context]
+    return Snapshots([folder], [1.0], schema, {}, contexts, checksum=folder.checksum())
 
 
 def _between_folders(first: ImageFolder, last: ImageFolder) -> Snapshots:

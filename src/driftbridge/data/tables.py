@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -258,6 +258,15 @@ def read(source: Any, name: str = "data") -> Table:
     if not len(table) or (table.frame.empty and not table.parts):
         raise InputError(f"{table.name} has no rows of data.")
     return table
+
+
+def rows_of(option: Any, chosen: np.ndarray, total: int) -> Any:
+    """An option as it is, or if it has a value for each of `total` rows, the chosen ones'."""
+    if isinstance(option, Mapping):
+        return {name: rows_of(each, chosen, total) for name, each in option.items()}
+    if not np.ndim(option) or len(option) != total:
+        return option
+    return option.iloc[chosen] if hasattr(option, "iloc") else np.asarray(option)[chosen]
 
 
 def split_path(text: str) -> tuple[Path, str | None]:

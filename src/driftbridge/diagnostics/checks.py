@@ -17,7 +17,7 @@ from driftbridge.marginals import as_marginal
 from driftbridge.metrics import CHECKED, mismatch
 from driftbridge.numerics.linalg import centred, covariance
 from driftbridge.numerics.random import Seed, as_generator
-from driftbridge.numerics.tensors import as_points
+from driftbridge.numerics.tensors import as_points, span_at
 from driftbridge.process import Process
 
 MOST_COMPARED = 1024
@@ -88,7 +88,7 @@ def residuals(process: Process, t: float, x: Any = None, *, seed: Seed = None) -
     if t in process.times:
         raise InputError(f"t must lie strictly between two of the times {process.times}.")
     x = (process.sample(128, t, seed=generator) if x is None else as_points(x)).double()
-    field = next(piece for piece in process.pieces if t < piece.times[-1])
+    field = process.pieces[span_at(process.times, t)]
     spread = float(centred(x).square().mean().sqrt()) or reference.added(*field.times) ** 0.5 or 1.0
     h, span = max(0.02 * spread, 2 * field.cell), field.times[1] - field.times[0]
     dt = min(span / 100, (t - field.times[0]) / 2, (field.times[1] - t) / 2)

@@ -1,1 +1,1 @@
-"""The one-call interface: `fit`, `Model` and `load`."""
+"""The one-call interface: `fit`, `Model`, `load` and `validate`."""

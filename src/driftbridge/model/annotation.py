@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +14,19 @@ from driftbridge.data.cells import is_anndata
 from driftbridge.data.tables import Table
 from driftbridge.errors import InputError
 from driftbridge.files import replacing
-from driftbridge.model.lineage import for_rows, index_of, states_of
-from driftbridge.numerics.random import Seed, as_generator
+from driftbridge.model import fates
+from driftbridge.model.fitted import Fitted
+from driftbridge.model.lineage import for_rows, index_of, rates
+from driftbridge.numerics.random import Seed
+from driftbridge.numerics.tensors import span_at
 from driftbridge.process import Process
-
-if TYPE_CHECKING:
-    from driftbridge.model.model import Model
 
 NAME = "driftbridge"
 GLIMPSE = 0.1
 """The share of a span over which a velocity is averaged."""
 
 
-def genes(model: "Model", rows: Any, names: Sequence[str] | None) -> Any:
+def genes(model: Fitted, rows: Any, names: Sequence[str] | None) -> Any:
     """See `Model.genes`."""
     embedding, found = model.schema.embedding, model.read(rows)
     if embedding is None:
@@ -41,21 +41,21 @@ def genes(model: "Model", rows: Any, names: Sequence[str] | None) -> Any:
     )
 
 
-def velocity(model: "Model", process: Process, x: Tensor, t: float) -> Tensor:
+def velocity(model: Fitted, process: Process, x: Tensor, t: float) -> Tensor:
     """The mean motion, once bent, of the process's states x: forward, or at the end, arriving."""
-    index = min(sum(knot <= t for knot in model.times), len(model.times) - 1)
-    start, stop = model.times[index - 1 : index + 1]
+    index = span_at(model.times, t)
+    start, stop = model.times[index : index + 2]
     step = GLIMPSE * (stop - start)
     later, name = (t + step, "drift") if t + step <= stop else (t - step, "backward_drift")
     with torch.no_grad():
-        motion = process.pieces[index - 1](x, t, name if process.reference.sigma else "velocity")
+        motion = process.pieces[index](x, t, name if process.reference.sigma else "velocity")
     if model.bend is None:
         return motion
     return (model.bend(x + motion * (later - t), later) - model.bend(x, t)) / (later - t)
 
 
 def findings(
-    model: "Model", found: Table, start: Any, by: str | None, seed: Seed
+    model: Fitted, found: Table, start: Any, by: str | None, seed: Seed
 ) -> dict[str, dict[str, Any]]:
     """What `annotate` adds, by AnnData's attribute and key."""
     schema, embedding = model.schema, model.embedding()
@@ -66,7 +66,7 @@ def findings(
         if start is None and schema.time_place(found) is None:
             raise InputError(f"{found.name} has no time column. Give the cells' time as start.")
         x, starts, process = (
-            states_of(model, found),
+            model.states(found),
             model.starts(found, start),
             model.conditioned(found),
         )
@@ -78,9 +78,11 @@ def findings(
         still = np.zeros((len(x), len(schema.constants)))
         added["obsm"][f"velocity_{NAME}"] = schema.decode(motion, still).astype(np.float32)
     if model.grown is not None:
-        added["obs"][f"{NAME}_growth"] = model.growth(found, start).to_numpy()
+        added["obs"][f"{NAME}_growth"] = rates(model, found, start).numpy()
     if by is not None:
-        both = model.fates(found, start, by=by, stderr=True, seed=as_generator(seed))
+        both = fates.table(
+            model, found, start, model.times[-1], by, fates.DRAWS, True, seed, forward=True
+        )
         chances, errors = both.iloc[:, : both.shape[1] // 2], both.iloc[:, both.shape[1] // 2 :]
         # HDF5 reads a slash in a column's name as a path.
         names = [name.replace("/", "|") for name in chances.columns]
@@ -94,7 +96,7 @@ def findings(
     return added | {"uns": {NAME: {**found.parts[0].adata.uns.get(NAME, {}), "params": params}}}
 
 
-def annotate(model: "Model", adata: Any, start: Any, by: str | None, copy: bool, seed: Seed) -> Any:
+def annotate(model: Fitted, adata: Any, start: Any, by: str | None, copy: bool, seed: Seed) -> Any:
     """See `Model.annotate`."""
     if not is_anndata(adata):
         raise InputError("annotate takes an AnnData. For a file, use `driftbridge annotate`.")
@@ -107,7 +109,7 @@ def annotate(model: "Model", adata: Any, start: Any, by: str | None, copy: bool,
 
 
 def annotate_file(
-    model: "Model", source: Path, output: Path, start: Any, by: str | None, seed: Seed
+    model: Fitted, source: Path, output: Path, start: Any, by: str | None, seed: Seed
 ) -> None:
     """Write an annotated copy of an h5ad file. Its matrices are copied as they are, unread."""
     found = model.read(source)

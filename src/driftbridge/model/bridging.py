@@ -1,6 +1,7 @@
 """From two or more snapshots to a chain of bridges, with a time course's growth and shape."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -8,21 +9,26 @@ from typing import Any
 import torch
 from torch import Generator
 
-from driftbridge import checks
+from driftbridge import checks, journal
 from driftbridge.courses.bends import MOST_PULL, PATHS, Bend
 from driftbridge.courses.growth import Growth
 from driftbridge.courses.shapes import SHAPES
 from driftbridge.courses.trials import Settings, choose
 from driftbridge.data.snapshots import Snapshots
 from driftbridge.errors import InputError
-from driftbridge.model.choosing import METHODS, Span, bridge
+from driftbridge.model.choosing import METHODS, Span, bridge, keeps_rows
+from driftbridge.model.saved import SAVED, placed
+from driftbridge.numerics.devices import for_states
 from driftbridge.numerics.linalg import centred
-from driftbridge.numerics.random import resample
+from driftbridge.numerics.random import as_generator, as_integer, resample
 from driftbridge.process import Process, chain
 from driftbridge.references import Brownian
 
 NOISE_SHARE, IMAGE_NOISE_SHARE = 0.25, 1.0
 MOST_GROWTH = 50
+PLAIN_COLUMNS = 5
+"""Beyond so many, a time course's noise grows with the root of their number. Else what a row's end
+tells of its start would grow with it, far past what a snapshot's rows can resolve."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Request:
     method: str | None
     network: str | None
     steps: int | None
+    device: torch.device
 
 
 def bridges(
@@ -53,9 +60,11 @@ def bridges(
         weights = None if growth is None else growth.factor(clouds[k], *ends)
         span = Span(
             clouds[k : k + 2], Brownian(settings.sigma), ends, contexts and contexts[k : k + 2],
-            asked.paired, asked.network, asked.steps, weights,
+            asked.paired, asked.network, asked.steps, weights, for_states(asked.device),
         )  # fmt: skip
-        pieces.append(bridge(span, asked.method, generator))
+        # A generator of its own, so that what follows is the same if it comes from a checkpoint.
+        solve = partial(bridge, span, asked.method, as_generator(as_integer(generator)))
+        pieces.append(placed(journal.remembered("span", solve, SAVED), asked.device))
     process = chain(pieces)
     if settings.shape != "straight" or settings.pull:
         populations = [process] * len(pieces)
@@ -81,8 +90,10 @@ def default_sigma(snapshots: Snapshots) -> tuple[float, str]:
     if snapshots.schema.image:
         reason = "chosen: over a typical span it adds the spread of a typical pixel"
         return IMAGE_NOISE_SHARE * float(spreads.square().mean() / gap) ** 0.5, reason
-    reason = "chosen: over a typical span it adds a quarter of a typical column's spread"
-    return NOISE_SHARE * typical / gap**0.5, reason
+    share = NOISE_SHARE * (max(len(spreads) / PLAIN_COLUMNS, 1) ** 0.5 if snapshots.timed else 1)
+    amount = "a quarter" if share == NOISE_SHARE else f"{share:.2g}"
+    reason = f"chosen: over a typical span it adds {amount} of a typical column's spread"
+    return share * typical / gap**0.5, reason
 
 
 def _settle(
@@ -91,7 +102,7 @@ def _settle(
     """What was asked for, and trials for the rest."""
     if asked.method is not None:
         checks.choice(asked.method, "A bridge's method", METHODS)
-    images, gaussian = bool(snapshots.schema.image), asked.method == "gaussian"
+    images, gaussian = bool(snapshots.schema.image), not keeps_rows(asked.method)
     balanced = {"known pairs": asked.paired, "labels": snapshots.contexts, "images": images}
     limit = next((name for name, holds in balanced.items() if holds), None)
     if asked.growth and (limit or gaussian):

@@ -16,6 +16,7 @@ from driftbridge.diagnostics.paths import path_losses
 from driftbridge.errors import DriftbridgeError, InputError
 from driftbridge.interpolants import Pinned
 from driftbridge.marginals import Labelled, Normal, Points
+from driftbridge.numerics.devices import CPU
 from driftbridge.numerics.linalg import covariance
 from driftbridge.numerics.random import permutation, subsample
 from driftbridge.numerics.tensors import is_image
@@ -46,6 +47,7 @@ class Span:
     network: str | None
     steps: int | None
     weights: Tensor | None = None  # of the first snapshot's rows, if they grow
+    device: torch.device = CPU  # for a network's states
 
     def ends(self) -> list[Points]:
         """The two snapshots, with their weights."""
@@ -67,6 +69,11 @@ class Span:
             "steps or network": self.steps is not None or self.network is not None,
         }
         return next((name for name, needed in needs.items() if needed), None)
+
+
+def keeps_rows(method: str | None) -> bool:
+    """Whether a bridge starts from observed rows. One that does not must store and try none."""
+    return METHODS.get(method or "") is not _gaussian
 
 
 def bridge(span: Span, method: str | None, generator: Generator) -> Process:
@@ -161,7 +168,8 @@ def _shape(span: Span) -> list[int]:
 
 
 def _neural(span: Span, generator: Generator, start: Process | str | None = None) -> Process:
-    (x0, x1), context = span.ends(), span.contexts and tuple(span.contexts)
+    x0, x1 = (Points(end.x.to(span.device), end.weights) for end in span.ends())
+    context = span.contexts and tuple(span.contexts)
     return solvers.neural(
         x0, x1, span.reference, span.times, paired=span.paired, context=context, start=start,
         network=span.network, steps=span.steps, seed=generator,

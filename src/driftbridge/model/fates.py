@@ -7,7 +7,7 @@ the result, and their disagreement is part of its error.
 
 from itertools import pairwise
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,18 +22,17 @@ from driftbridge.errors import InputError
 from driftbridge.guidance import Given
 from driftbridge.interpolants import Pinned
 from driftbridge.marginals import Points
-from driftbridge.model.lineage import for_rows, index_of, states_of
+from driftbridge.model.fitted import Fitted
+from driftbridge.model.lineage import for_rows, index_of
 from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.neighbours import neighbourhood
 from driftbridge.numerics.progress import tracked
 from driftbridge.numerics.random import Seed, as_generator
+from driftbridge.numerics.tensors import span_at
 from driftbridge.potentials.cloud import CloudField
 from driftbridge.process import Process
 from driftbridge.references import Brownian
 from driftbridge.solvers.closed_form import bridge_plan
-
-if TYPE_CHECKING:
-    from driftbridge.model.model import Model
 
 DRAWS, NEIGHBOURS = 64, 15
 STEPS = 8
@@ -46,7 +45,7 @@ RIVALS, RIVAL_ROWS, MOST_NOISE = 3, 4000, 0.25
 class Types:
     """The annotation of any state at one observed time, from its nearest annotated rows."""
 
-    def __init__(self, model: "Model", by: Any, t: float) -> None:
+    def __init__(self, model: Fitted, by: Any, t: float) -> None:
         atlas, place = _atlas(model), _observed(model, t)
         self.name = name = atlas.name(by)
         self.time = t
@@ -94,7 +93,7 @@ class Types:
 class Rivals:
     """Bridges between the atlas's rows, with noise in equal ratios above the model's."""
 
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: Fitted) -> None:
         self.model, self.rows = model, [x[:RIVAL_ROWS] for x in _atlas(model).rows]
         report, sigma = model.report, model.process.reference.sigma
         spread = median(float(centred(x).square().sum(1).mean()) for x in self.rows)
@@ -108,6 +107,13 @@ class Rivals:
         self._fields: dict[tuple[float, int], CloudField] = {}
         self._tables: dict[tuple[Any, ...], Tensor] = {}
 
+    @classmethod
+    def of(cls, model: Fitted) -> "Rivals":
+        """The model's own, whose plans are then solved only once."""
+        if "rivals" not in model.memo:
+            model.memo["rivals"] = cls(model)
+        return model.memo["rivals"]
+
     def descendants(self, x: Tensor, start: float, types: Types) -> list[Tensor]:
         """By each rival, how many of a state's descendants, or ancestors, are of each type."""
         x = x if self.model.bend is None else self.model.bend.undo(x, start)
@@ -117,7 +123,7 @@ class Rivals:
 
     def _counts(self, sigma: float, x: Tensor, t: float, types: Types) -> Tensor:
         times, grown, forward = self.model.times, self.model.grown, t < types.time
-        span = sum(knot <= t if forward else knot < t for knot in times) - 1
+        span = span_at(times, t, arriving=not forward)
         there, step = span + forward, 1 if forward else -1
         for place in range(times.index(types.time), there - step, -step):  # from the far end
             if (key := (sigma, types.name, types.time, place)) not in self._tables:
@@ -150,7 +156,7 @@ class Rivals:
 
 
 def table(
-    model: "Model",
+    model: Fitted,
     rows: Any,
     start: Any,
     stop: float,
@@ -166,7 +172,7 @@ def table(
     model = _annotated(model, found, by)
     types = Types(model, by, stop)
     draws, generator = checks.count(draws, "draws", least=2, most=10**5), as_generator(seed)
-    x, starts = states_of(model, found), model.starts(found, start, 0 if forward else -1)
+    x, starts = model.states(found), model.starts(found, start, 0 if forward else -1)
     able = starts <= stop if forward else starts >= stop
     if not able.any():
         word, other = ("after", "ancestors") if forward else ("before", "fates")
@@ -181,7 +187,7 @@ def table(
                 model, for_rows(process, each, len(x)), x[each], t, stop, generator
             )
             own = types.of(ends.unflatten(0, (-1, draws)), weights.view(-1, draws))
-            results[:, some] = _pooled(own, model.rivals.descendants(x[some], t, types), types)
+            results[:, some] = _pooled(own, Rivals.of(model).descendants(x[some], t, types), types)
     seen = (types.shares > 0).numpy()
     names = np.array(types.classes, dtype=object)[seen]
     columns = [*names, *(f"{name} stderr" for name in names if stderr)]
@@ -191,7 +197,7 @@ def table(
 
 
 def transitions(
-    model: "Model", start: float, stop: float, by: Any, generator: Generator
+    model: Fitted, start: float, stop: float, by: Any, generator: Generator
 ) -> pd.DataFrame:
     """See `Model.transitions`."""
     before, after, shares = Types(model, by, start), Types(model, by, stop), {}
@@ -204,7 +210,7 @@ def transitions(
         ends, weights = _follow(model, process, before.rows[members], start, stop, generator)
         counts = [
             each.sum(0, keepdim=True)
-            for each in model.rivals.descendants(before.rows[members.unique()], start, after)
+            for each in Rivals.of(model).descendants(before.rows[members.unique()], start, after)
         ]
         shares[before.classes[code]] = _pooled(after.of(ends[None], weights[None]), counts, after)[
             0, 0
@@ -214,7 +220,7 @@ def transitions(
     return frame.rename_axis(index=f"at {start:g}", columns=f"at {stop:g}")
 
 
-def _annotated(model: "Model", found: Table, by: Any) -> "Model":
+def _annotated(model: Fitted, found: Table, by: Any) -> Fitted:
     """The model with an atlas of these rows, if they supply an annotation that it lacks."""
     kept, time = model.atlas.classes if model.atlas else {}, model.schema.time
     if by is None or key(by) in map(key, kept) or time is None:
@@ -222,7 +228,7 @@ def _annotated(model: "Model", found: Table, by: Any) -> "Model":
     if not (model.schema.has(found, by) and model.schema.has(found, time)):
         return model
     x, starts, piece = (
-        states_of(model, found),
+        model.states(found),
         model.starts(found, None),
         model.conditioned(found).pieces[0],
     )
@@ -236,7 +242,7 @@ def _annotated(model: "Model", found: Table, by: Any) -> "Model":
     )
     values = pd.DataFrame(annotations_of(found, by)[0]).iloc[np.concatenate(groups)]
     atlas = Atlas.of([x[rows] for rows in groups], values, contexts, as_generator(0))
-    return type(model)(model.process, model.schema, model.report, model.bend, model.grown, atlas)
+    return Fitted(model.process, model.schema, model.report, model.bend, model.grown, atlas)
 
 
 def _pooled(own: tuple[Tensor, Tensor], counts: list[Tensor], types: Types) -> Tensor:
@@ -247,7 +253,7 @@ def _pooled(own: tuple[Tensor, Tensor], counts: list[Tensor], types: Types) -> T
 
 
 def _follow(
-    model: "Model", process: Process, x: Tensor, start: float, stop: float, generator: Generator
+    model: Fitted, process: Process, x: Tensor, start: float, stop: float, generator: Generator
 ) -> tuple[Tensor, Tensor]:
     """The end of a path from each state, and going forward, how much it multiplied on the way."""
     weights = torch.ones(len(x), dtype=torch.float64)
@@ -255,14 +261,14 @@ def _follow(
     for here, there in pairwise(sorted({start, *knots, stop}, reverse=stop < start)):
         if model.grown is not None and here < there and here in model.times:
             weights *= model.grown.factor(x, here, there)
-        piece = process.pieces[sum(t <= min(here, there) for t in model.times) - 1]
+        piece = process.pieces[span_at(model.times, min(here, there))]
         drawn = piece.draws(here, "target" if here < there else "source", False)
         steps = None if drawn or not process.reference.sigma else STEPS
         x = model.carry(process, x, [here, there], seed=generator, steps=steps)[1]
     return x, weights
 
 
-def _atlas(model: "Model") -> Atlas:
+def _atlas(model: Fitted) -> Atlas:
     if model.atlas is None:
         raise InputError(
             "This model kept no annotated rows. Fit a bridge or a time course with keep= (--keep)."
@@ -270,7 +276,7 @@ def _atlas(model: "Model") -> Atlas:
     return model.atlas
 
 
-def _observed(model: "Model", t: float) -> int:
+def _observed(model: Fitted, t: float) -> int:
     if t not in model.times:
         raise InputError(
             f"Annotations are known only at the observed times, "

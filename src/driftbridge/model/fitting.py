@@ -1,6 +1,8 @@
 """`fit`: read the data, choose what was left open, solve each span, and chain."""
 
+import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -8,18 +10,22 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from driftbridge import checks, solvers
-from driftbridge.courses.growth import Growth
+from driftbridge import __version__, checks, journal, ranks, solvers
 from driftbridge.data.atlas import Atlas
 from driftbridge.data.images import Jittered
-from driftbridge.data.snapshots import Snapshots, gather
+from driftbridge.data.large import gather
+from driftbridge.data.snapshots import Snapshots
 from driftbridge.errors import InputError, warn
 from driftbridge.model.bridging import Request, bridges
+from driftbridge.model.choosing import keeps_rows
 from driftbridge.model.model import Model
-from driftbridge.model.report import SCORED, Report, arrivals, notes_on, score_marginals
-from driftbridge.numerics.random import Seed, as_generator, as_integer, resample, subsample
+from driftbridge.model.report import Report, notes_on
+from driftbridge.model.scoring import scored
+from driftbridge.numerics.devices import as_device, for_states, networks_on
+from driftbridge.numerics.random import Seed, as_generator, as_integer
 from driftbridge.process import Process
 from driftbridge.solvers.matching import NETWORKS
+from driftbridge.streams import Lazy, Stream, is_loader
 
 FLOW_OPTIONS = ("drop", "guided", "rule", "loss", "density")
 
@@ -43,6 +49,7 @@ def fit(
     network: str | None = None,
     size: int | None = None,
     steps: int | None = None,
+    device: Any = None,
     seed: Seed = None,
     **options: Any,
 ) -> Model:
@@ -51,7 +58,8 @@ def fit(
     Args:
         data: A text, Excel, Parquet, h5ad, npy or npz file, a data frame, an AnnData, an array or
             a tensor; a row is a sample. Also one of these for each time, as a dictionary, a list or
-            a folder. Also a folder of images; a flow takes its subfolders as classes.
+            a folder. Also a folder of images; a flow takes its subfolders as classes. Also a
+            memory-mapped array or a DataLoader, which a flow reads as it trains.
         target: A second data set, at time 1; `data` is then at time 0.
         time: A column's name, or one time for each row, or for each of several tables.
         label: What to condition on: a column, several, or one value or vector for each row (with
@@ -78,22 +86,39 @@ def fit(
         size: For a folder, pixels on an image's longer side.
         steps: Of training, for each span. By default they grow with the data. Giving them
             asks for a network.
+        device: For networks. By default CUDA if there is one, or for images Apple's GPU.
         seed: Fixes the result. The report records the one used.
         options: For a flow, `drop`, `guided`, `rule`, `loss` and `density`; see `solvers.flow`.
     """
-    seed, switch = as_integer(seed), growth is None or isinstance(growth, bool | np.bool_)
+    switch = growth is None or isinstance(growth, bool | np.bool_)
+    device = None if device is None else as_device(device)
+    if paired and (is_loader(data) or is_loader(target)):
+        raise InputError("A loader's rows keep no order, so they cannot be paired. Give arrays.")
     for name in options:
         checks.choice(name, "An option", FLOW_OPTIONS)
     snapshots = gather(
         data, target, time, columns, label, size,
         embedding=embedding, components=components, rates=None if switch else growth, keep=keep,
     )  # fmt: skip
-    generator, schema, clouds = as_generator(seed), snapshots.schema, snapshots.clouds
+    images = bool(snapshots.schema.image)
     if network is not None:
-        checks.choice(network, "network", NETWORKS if schema.image else NETWORKS[:1])
+        checks.choice(network, "network", NETWORKS if images else NETWORKS[:1])
     asked = Request(
-        sigma, shape, pull, growth if switch else True, bool(paired), method, network, steps
-    )
+        sigma, shape, pull, growth if switch else True, bool(paired), method, network, steps,
+        as_device(device, images),
+    )  # fmt: skip
+    describe = partial(_describe, snapshots, asked, options)
+    with (
+        journal.section(describe, as_integer(seed), seed is not None) as used,
+        networks_on(asked.device),
+    ):
+        return _fit(snapshots, asked, options, keep is not None, used)
+
+
+def _fit(
+    snapshots: Snapshots, asked: Request, options: dict[str, Any], keep: bool, seed: int
+) -> Model:
+    generator, schema, clouds = as_generator(seed), snapshots.schema, snapshots.clouds
     bend = grown = atlas = None
     if len(clouds) == 1:
         clouds = [Jittered(clouds[0], generator)] if schema.whole else clouds
@@ -103,14 +128,15 @@ def fit(
     else:
         process, bend, grown, chosen = bridges(snapshots, asked, generator)
         clouds = [x.float() for x in clouds] if schema.image else clouds
-        if method != "gaussian" or (keep is not None and snapshots.annotations.shape[1]):
+        if keeps_rows(asked.method) or (keep and snapshots.annotations.shape[1]):
             atlas = Atlas.of(clouds, snapshots.annotations, snapshots.contexts, generator)
-    observed, made, marginals = _scored(process, clouds, snapshots, grown, generator)
+    observed, made, marginals = scored(process, clouds, snapshots, grown, generator)
     labels = schema.labels
     report = Report(
         kind="flow" if len(clouds) == 1 else "time course" if snapshots.timed else "bridge",
         **chosen,
         seed=seed,
+        device=str(asked.device),
         times=snapshots.times,
         clock=str(schema.clock),
         rows=[x.shape[0] for x in clouds],
@@ -133,6 +159,28 @@ def fit(
     return Model(process, schema, report, bend, grown, atlas, observed, made)
 
 
+def _describe(snapshots: Snapshots, asked: Request, options: dict[str, Any]) -> dict[str, Any]:
+    """All that decides a fit but its seed, in words that can be shown when two differ."""
+    checksum, held = snapshots.checksum or 0, [snapshots.schema.active, *(snapshots.rates or ())]
+    if snapshots.checksum is None:
+        held += [
+            x if isinstance(x, Tensor) else x[torch.arange(x.shape[0])] for x in snapshots.clouds
+        ]
+    if not (snapshots.checksum and isinstance(snapshots.clouds[0], Stream)):
+        held += snapshots.contexts or []
+    for x in held:
+        checksum = zlib.crc32(x.contiguous().numpy().data, checksum % 2**32)
+    settings = asdict(asked) | options | {"device": asked.device.type}
+    return {
+        "the count of rows": [x.shape[0] for x in snapshots.clouds],
+        "the list of times": snapshots.times,
+        "the list of columns": checks.listing(sorted(snapshots.schema.columns or ())),
+        "the data's checksum": f"{checksum:08x}",
+        "the count of processes": ranks.size(),
+        "driftbridge's version": __version__,
+    } | {name: getattr(value, "__name__", str(value)) for name, value in settings.items()}
+
+
 def _flow(
     data: Any, snapshots: Snapshots, asked: Request, generator: Generator, options: dict[str, Any]
 ) -> tuple[Process, dict[str, Any]]:
@@ -145,31 +193,12 @@ def _flow(
         raise InputError("drop, guided and rule need a label to condition on.")
     method = checks.choice(asked.method or "neural", "A flow's method", FLOWS)
     context = snapshots.contexts and snapshots.contexts[0]
+    states = for_states(asked.device)
+    data = data.to(states) if isinstance(data, Tensor) else Lazy(data, states)
     process = FLOWS[method](
         data, context=context, network=asked.network, steps=asked.steps, seed=generator, **options
     )
     return process, {"method": method}
-
-
-def _scored(
-    process: Process,
-    clouds: Sequence[Any],
-    snapshots: Snapshots,
-    growth: Growth | None,
-    generator: Generator,
-) -> tuple[dict[float, Tensor], dict[float, Tensor], list[dict[str, Any]]]:
-    """Some observed rows at each time, the model's own, and how well they match."""
-    times, contexts = snapshots.times, snapshots.contexts
-    count = max(64, min(SCORED, 2**18 // len(snapshots.schema.active)))
-    some = [subsample(torch.arange(x.shape[0]), count, generator) for x in clouds]
-    shown = {t: x[rows] for t, x, rows in zip(times, clouds, some, strict=True)}
-    observed = dict(shown)
-    if growth is not None:  # traced back, the second snapshot is the first as it multiplied
-        grown = resample(growth.factor(clouds[0], *times[:2]), len(some[0]), generator)
-        observed[times[0]] = clouds[0][grown]
-    known = contexts and {t: c[rows] for t, c, rows in zip(times, contexts, some, strict=True)}
-    arrived = arrivals(process, observed, generator, count, known or None)
-    return shown, {t: found[2] for t, found in arrived.items()}, score_marginals(observed, arrived)
 
 
 def _reflow(

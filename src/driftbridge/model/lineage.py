@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,24 +13,23 @@ from driftbridge import checks
 from driftbridge.data.tables import Table
 from driftbridge.errors import InputError
 from driftbridge.guidance import Given
+from driftbridge.model.fitted import Fitted
 from driftbridge.numerics.plans import sinkhorn
+from driftbridge.numerics.tensors import span_at
 from driftbridge.process import Process
-
-if TYPE_CHECKING:
-    from driftbridge.model.model import Model
 
 PARTNERS = 64
 """Drawn for each row of a coupling."""
 
 
-def rates(model: "Model", found: Table, start: Any) -> Tensor:
+def rates(model: Fitted, found: Table, start: Any) -> Tensor:
     """See `Model.growth`."""
     if model.grown is None:
         raise InputError("This model has no growth. Fit it with growth=True (--growth).")
-    x, starts = states_of(model, found), model.starts(found, start)
+    x, starts = model.states(found), model.starts(found, start)
     result = torch.empty(len(x), dtype=torch.float64)
     for t in np.unique(starts).tolist():
-        rows, origin = torch.from_numpy(starts == t), max(k for k in model.times[:-1] if k <= t)
+        rows, origin = torch.from_numpy(starts == t), model.times[span_at(model.times, t)]
         back = (
             x[rows] if t == origin else model.carry(model.process, x[rows], [t, origin], seed=0)[1]
         )
@@ -38,7 +37,7 @@ def rates(model: "Model", found: Table, start: Any) -> Tensor:
     return result
 
 
-def couplings(model: "Model", found: Table, generator: Generator) -> dict[tuple[Any, Any], Any]:
+def couplings(model: Fitted, found: Table, generator: Generator) -> dict[tuple[Any, Any], Any]:
     """See `Model.couplings`. Each row's partners are drawn, so no sum is biased by truncation."""
     from scipy.sparse import csr_matrix
 
@@ -47,7 +46,7 @@ def couplings(model: "Model", found: Table, generator: Generator) -> dict[tuple[
         raise InputError("Couplings need a time course, and rows that have its time column.")
     if schema.labels and not schema.labels.classes:
         raise InputError("Couplings cannot keep to continuous labels. Use transport.")
-    x, starts, result = states_of(model, found), model.starts(found, None), {}
+    x, starts, result = model.states(found), model.starts(found, None), {}
     spelt = found.side(schema.time, "time")[0].frame.iloc[:, 0]
     piece = model.conditioned(found).pieces[0]
     if schema.labels and not isinstance(piece, Given):
@@ -84,11 +83,6 @@ def couplings(model: "Model", found: Table, generator: Generator) -> dict[tuple[
             matrix = checks.extra("anndata", "cells").AnnData(matrix, *names)
         result[tuple(spelt.iloc[[down[0], across[0]]].tolist())] = matrix
     return result
-
-
-def states_of(model: "Model", found: Table) -> Tensor:
-    """A table's rows as states of the process."""
-    return model.schema.encode(found.numbers(model.schema.locate(found)))
 
 
 def index_of(found: Table) -> pd.Index:

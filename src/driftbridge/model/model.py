@@ -2,56 +2,31 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
-from driftbridge import checks, store
-from driftbridge.courses.bends import Bend
-from driftbridge.courses.growth import Growth
-from driftbridge.data.atlas import Atlas
-from driftbridge.data.clock import Clock
-from driftbridge.data.embedding import Embedding
-from driftbridge.data.images import ImageFolder, Jittered
-from driftbridge.data.labels import Labels
-from driftbridge.data.schema import Schema, is_single, refill
-from driftbridge.data.series import is_series, read_course
-from driftbridge.data.snapshots import is_folder, times_of
-from driftbridge.data.tables import Table, read
+from driftbridge import store
+from driftbridge.data.images import Jittered
+from driftbridge.data.schema import Schema
 from driftbridge.errors import InputError, warn
-from driftbridge.fields import Piecewise
 from driftbridge.guidance import Given
-from driftbridge.interpolants import Line, Pinned
-from driftbridge.marginals import Labelled, Normal, Points
 from driftbridge.model import annotation, fates, lineage
-from driftbridge.model.fates import DRAWS, Rivals
+from driftbridge.model.fates import DRAWS
+from driftbridge.model.fitted import Fitted
+from driftbridge.model.hub import hub_reader
 from driftbridge.model.report import Report
-from driftbridge.nn import MLP, Transformer, UNet
-from driftbridge.numerics.grids import Grid
-from driftbridge.numerics.random import Seed, as_generator, resample
-from driftbridge.potentials.gaussian import GaussianField
-from driftbridge.potentials.grid import GridField, Spread
-from driftbridge.potentials.mixture import MixtureField, MixturePotential
-from driftbridge.preconditioning import Preconditioned
-from driftbridge.process import MOST_VALUES, Process
-from driftbridge.references import Brownian
-from driftbridge.solvers.partners import Partner, Partnered
-
-SAVED = (
-    Process, Piecewise, Pinned, Line, Brownian, Normal, Points, Labelled, Schema, Clock, Labels,
-    Preconditioned, MLP, UNet, Transformer, Partnered, Partner,
-    GaussianField, MixtureField, MixturePotential, GridField, Spread, Grid,
-    Bend, Growth, Atlas, Embedding,
-)  # fmt: skip
-"""The classes of a saved run. Their names and their constructors' arguments are its format."""
+from driftbridge.model.saved import SAVED, placed
+from driftbridge.numerics.devices import as_device
+from driftbridge.numerics.random import Seed, as_generator
+from driftbridge.process import Process
 
 
-class Model:
+class Model(Fitted):
     """A fitted flow, bridge or time course. Times may be numbers or labels such as "Day 3".
 
     Attributes:
@@ -60,30 +35,9 @@ class Model:
         process: The `Process`, on the features `schema.active`, in that order.
         bend: If paths are curved, the warp that takes the process's states to the model's between
             observed times.
-        observed, made: Some rows of each snapshot and of the model, for pictures. Not saved.
 
     Methods that simulate take the options `method`, `steps`, `tol` and `noise` of `Process.paths`.
     """
-
-    def __init__(
-        self,
-        process: Process,
-        schema: Schema,
-        report: Report,
-        bend: Bend | None = None,
-        grown: Growth | None = None,
-        atlas: Atlas | None = None,
-        observed: dict[float, Tensor] | None = None,
-        made: dict[float, Tensor] | None = None,
-    ) -> None:
-        self.process, self.schema, self.report = process, schema, report
-        self.bend, self.grown, self.atlas = bend, grown, atlas
-        self.times, self.observed, self.made = process.times, observed or {}, made or {}
-
-    @cached_property
-    def rivals(self) -> "Rivals":
-        """The noisier bridges that `fates` also consults."""
-        return Rivals(self)
 
     def __repr__(self) -> str:
         return (
@@ -104,37 +58,6 @@ class Model:
         )
         return Model(process, self.schema, self.report, self.bend, self.grown, atlas)
 
-    def population(self, n: int, generator: Generator, at: float | None = None) -> Process:
-        """The process for n new rows at time `at`. With no label given, each row draws its own.
-
-        Classes come as often as they did: in a bridge, between the shares of the nearest snapshots.
-        """
-        labels, process = self.schema.labels, self.process
-        at = self.times[-1] if at is None else at
-        if self.grown is not None:  # by then, rows have done only a share of their growing
-            done = ((at - np.array(self.times[:-1])) / np.diff(self.times)).clip(0, 1).tolist()
-            grown = zip(process.source, done, strict=True)
-            sources = [Points(rows.x, rows.weights**share) for rows, share in grown]
-            return Process(process.field, sources, process.report)
-        if labels is None or _is_given(process):
-            return process
-        n = checks.count(n, "n", most=MOST_VALUES // 8)
-        if labels.counts is None:
-            source = process.sources[max(sum(t < at for t in self.times[:-1]) - 1, 0)]
-            if not isinstance(source, Labelled):
-                return process
-            return process.given(source.context[resample(source.points.weights, n, generator)])
-        counts = np.array(self.report.get("classes") or [labels.counts] * len(self.times))
-        shares = [np.interp(at, self.times, each) for each in (counts / counts.sum(1)[:, None]).T]
-        return process.given(resample(torch.tensor(shares), n, generator))
-
-    def carry(self, process: Process, x: Tensor, times: Sequence[float], **options: Any) -> Tensor:
-        """Paths `(time, row, *event)` of states under `process`, with the model's bend."""
-        if self.bend is None:
-            return process.paths(x, times, **options)
-        states = process.paths(self.bend.undo(x, times[0]), times, **options)
-        return torch.stack([x, *map(self.bend, states[1:], times[1:])])
-
     def sample(self, n: int, at: Any = None, *, seed: Seed = None, **options: Any) -> Any:
         """n new rows at time `at`, by default the last, in the form of the data that was fitted.
 
@@ -144,7 +67,7 @@ class Model:
         generator, schema = as_generator(seed), self.schema
         at = self.moment(at, "at", self.times[-1])
         process = self.population(n, generator, at)
-        states = process.sample(n, at, seed=generator, **options)
+        states = process.sample(n, at, seed=generator, **options).cpu()
         if self.report.get("sigma") == 0 and 1 < (distinct := len(states.unique(dim=0))) < n:
             warn(f"With sigma = 0 a row has one path, so only {distinct:,} of these rows differ.")
         rows = schema.dress(schema.decode(states if self.bend is None else self.bend(states, at)))
@@ -192,40 +115,6 @@ class Model:
             scores["bits_per_dim"] = found.bits_per_dimension.numpy()
         files = {name: table.beside[name] for name in ("file",) if name in table.beside}
         return table.without(places).assign(**files, **scores)
-
-    def read(self, rows: Any) -> Table:
-        """Rows in any form as a table. A folder of images is read at the model's size."""
-        schema = self.schema
-        if is_series(rows):
-            table, _ = read_course(
-                rows,
-                schema.time,
-                "rows",
-                schema.columns if schema.kind == "frame" else None,
-                strict=False,
-            )
-        elif not is_folder(rows) or schema.image is None:
-            table = read(rows, "rows")
-        else:
-            return self._images(rows)
-        return self.embedding().apply(table) if table.parts and not table.measured else table
-
-    def embedding(self) -> Embedding:
-        """How cells get the model's features; for a model of a table, by their genes' names."""
-        if self.schema.embedding is None and self.schema.columns is None:
-            raise InputError("This model's features have no names, so it cannot read an AnnData.")
-        return self.schema.embedding or Embedding(
-            self.schema.columns or [], genes=self.schema.columns
-        )
-
-    def _images(self, rows: Any) -> Table:
-        folder = ImageFolder(Path(rows).expanduser(), shape=self.schema.image)
-        values = self.schema.decode(folder[torch.arange(len(folder))])
-        table = read(values.reshape(-1, *self.schema.event).astype(np.float32), str(rows))
-        table.beside = {"file": np.array([name.as_posix() for name in folder.names])}
-        if folder.labels and self.schema.labels and self.schema.labels.columns:
-            table.beside[self.schema.labels.columns[0]] = np.array(folder.labels)
-        return table
 
     def transport(
         self, rows: Any, start: Any = None, stop: Any = None, *, seed: Seed = None, **options: Any
@@ -402,75 +291,29 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the run to a folder, replacing any run there; `db.load` reads it back."""
-        if _is_given(self.process):
+        if self.is_given:
             raise InputError("Save the model itself, and call given() after loading it.")
         content = {"process": self.process, "schema": self.schema, "report": dict(self.report)}
         parts = {"bend": self.bend, "grown": self.grown, "atlas": self.atlas}
         content |= {name: part for name, part in parts.items() if part is not None}
         store.save(Path(folder).expanduser(), content, SAVED)
 
-    def conditioned(self, table: Table) -> Process:
-        """The process for these rows: with the given label, or their own, or none."""
-        names = self.schema.labels and self.schema.labels.columns
-        if not self.schema.labels or not names or _is_given(self.process):
-            return self.process
-        if not self.schema.has(table, names[0]):
-            return self.process
-        side, _, _ = table.side(names[0] if len(names) == 1 else names, "label")
-        return self.process.given(self.schema.labels.read(side))
 
-    def moment(self, value: Any, name: str, default: float | None = None) -> float:
-        """A time in any form as a number within the span."""
-        return self.process.moment(
-            default if value is None else self.schema.clock.read(value, name), name
-        )
+def load(
+    source: str | os.PathLike[str], *, device: Any = None, revision: str | None = None
+) -> Model:
+    """Open a run that `Model.save` or `driftbridge fit` wrote. Nothing in it is executed.
 
-    def starts(self, table: Table, start: Any, default: int = 0) -> np.ndarray:
-        """The time at which each row is: `start`, or its own, or else `times[default]`."""
-        given = np.full(len(table.frame), self.moment(start, "start", self.times[default]))
-        if self.schema.time is None or not self.schema.has(table, self.schema.time):
-            return given
-        side, _, _ = table.side(self.schema.time, "time")
-        column = side.frame.iloc[:, 0]
-        if start is not None and column.isna().all():
-            return given
-        times, clock, *_ = times_of(table, self.schema.time, self.schema.clock)
-        own = self.schema.clock.adopt(times, clock, f"{table.name}, column {column.name!r},")
-        if start is None:
-            for t in np.unique(own):
-                self.process.moment(t, f"{side.where(int(np.argmax(own == t)), 0)}: the time")
-            return own
-        if differ := int((np.abs(own - given) > 1e-6 * (self.times[-1] - self.times[0])).sum()):
-            warn(
-                f"Column {self.schema.time!r} puts {differ:,} of the rows at another time than "
-                f"{given[0]:g}, where they were started as asked."
-            )
-        return given
+    Args:
+        source: A folder, or a Hugging Face repository as "owner/name". That is looked for only if
+            there is no folder "owner" here, or if it is written "hf://owner/name".
+        device: As for `fit`.
+        revision: Of the repository.
+    """
 
-    def _moved(self, table: Table, places: list[int], values: np.ndarray, t: float) -> pd.DataFrame:
-        frame = refill(table, places, values)
-        if (place := self.schema.time_place(table)) is not None:
-            frame.isetitem(
-                place, np.full(len(frame), t, np.float32 if is_single(table, [place]) else float)
-            )
-        return frame
+    def build(process: Process, schema: Schema, report: dict[str, Any], **parts: Any) -> Model:
+        return Model(process, schema, Report(report), **parts)
 
-    def _like(self, rows: Any, table: Table, frame: pd.DataFrame) -> Any:
-        """A frame of results as the kind of thing that `rows` was."""
-        if table.kind in ("frame", "cells"):
-            return self.embedding().wrap(frame) if table.kind == "cells" else frame
-        values = frame.to_numpy(copy=True).reshape(len(frame), *table.event or ())
-        return torch.from_numpy(values).to(rows.device) if isinstance(rows, Tensor) else values
-
-
-def load(folder: str | os.PathLike[str]) -> Model:
-    """Open a run that `Model.save` or `driftbridge fit` wrote. Nothing in it is executed."""
-    return store.load(
-        Path(folder).expanduser(),
-        SAVED,
-        lambda process, schema, report, **parts: Model(process, schema, Report(report), **parts),
-    )
-
-
-def _is_given(process: Process) -> bool:
-    return isinstance(process.pieces[0], Given)
+    model = store.load(Path(source).expanduser(), SAVED, build, hub_reader(source, revision))
+    placed(model.process, as_device(device, bool(model.schema.image)))
+    return model

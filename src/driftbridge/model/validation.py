@@ -1,6 +1,5 @@
 """`validate`: how well a time course predicts a snapshot that it has not seen."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +8,15 @@ import pandas as pd
 import torch
 from torch import Generator, Tensor
 
-from driftbridge import checks
+from driftbridge import checks, journal
 from driftbridge.data.series import read_course
 from driftbridge.data.snapshots import times_of
+from driftbridge.data.tables import Table, rows_of
 from driftbridge.errors import InputError
 from driftbridge.metrics import earth_mover, energy_distance
 from driftbridge.model.fitting import fit
-from driftbridge.model.lineage import for_rows, states_of
+from driftbridge.model.lineage import for_rows
+from driftbridge.model.model import Model
 from driftbridge.numerics.plans import sinkhorn
 from driftbridge.numerics.random import (
     Seed,
@@ -27,6 +28,8 @@ from driftbridge.numerics.random import (
 )
 
 MODEL, FLOOR = "model", "sampling floor"
+PER_ROW = ("time", "label", "growth", "keep")
+"""Options that may hold a value for each row."""
 MEASURES = {"W1": earth_mover, "energy": energy_distance}
 
 
@@ -95,7 +98,7 @@ def validate(
         data, time, options: As for `fit`.
         rows: The most of each snapshot to compare. Exact W1 takes cubic time.
     """
-    (table, time), seed = read_course(data, time, columns=options.get("columns")), as_integer(seed)
+    table, time = read_course(data, time, columns=options.get("columns"))
     if time is None:
         raise InputError("Say which column holds the times, with time= (--time).")
     table, (stamps, clock, *_) = table.settled(), times_of(table, time)
@@ -104,36 +107,40 @@ def validate(
         raise InputError(
             f"{table.name} has {len(times)} time(s). Leaving one out takes at least three."
         )
-    generator, scores = as_generator(seed), []
-    for before, now, after in zip(times, times[1:], times[2:], strict=False):
-        known = stamps != now
-        given = {
-            key: _rows_of(value, known)
-            for key, value in (options | {"time": time}).items()
-            if key in ("time", "label", "growth", "keep")
-        }
-        model = fit(table.subset(known), seed=seed, **options | given)
-        first, middle, last = (model.read(table.subset(stamps == t)) for t in (before, now, after))
-        x0, held, x1 = (states_of(model, each) for each in (first, middle, last))
-        start, stop = model.schema.clock.adopt(np.array([before, now]), clock, "time").tolist()
-        weights = (
-            torch.ones(len(x0)) if model.grown is None else model.grown.factor(x0, start, stop)
-        )
-        some, process = resample(weights, min(rows, len(x0)), generator), model.conditioned(first)
-        label: Any = options.get("label")
-        if np.ndim(label) and len(label) == len(stamps):
-            process = model.given(np.asarray(label)[stamps == before]).process
-        moved = model.carry(for_rows(process, some, len(x0)), x0[some], [start, stop], seed=seed)
-        guesses = {MODEL: moved[1]}
-        guesses |= _baselines(x0, x1, (now - before) / (after - before), rows, generator)
-        held = held[permutation(len(held), generator)]
-        pairs = {name: (guess, held[:rows]) for name, guess in guesses.items()}
-        half = max(min(len(held) // 2, rows), 1)
-        for name, pair in (pairs | {FLOOR: (held[:half], held[-half:])}).items():
-            scores.append(
-                {"time": now, "method": name} | {key: f(*pair) for key, f in MEASURES.items()}
-            )
+    scores = []
+    with journal.section(
+        lambda: {"the job": "validate"}, as_integer(seed), seed is not None
+    ) as used:
+        generator = as_generator(used)
+        for fold in zip(times, times[1:], times[2:], strict=False):
+            known = stamps != fold[1]
+            given = options | {"time": time}
+            given |= {key: rows_of(given.get(key), known, len(known)) for key in PER_ROW}
+            model = fit(table.subset(known), seed=used, **given)
+            label: Any = options.get("label")
+            if np.ndim(label) and len(label) == len(stamps):
+                model = model.given(np.asarray(label)[stamps == fold[0]])
+            parts = [model.read(table.subset(stamps == t)) for t in fold]
+            own = model.schema.clock.adopt(np.array(fold), clock, "time").tolist()
+            for name, pair in _pairs(model, parts, own, rows, generator).items():
+                distances = {key: measure(*pair) for key, measure in MEASURES.items()}
+                scores.append({"time": fold[1], "method": name} | distances)
     return Validation(pd.DataFrame(scores))
+
+
+def _pairs(
+    model: Model, parts: list[Table], times: list[float], rows: int, generator: Generator
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each method, its guess at the middle of three snapshots, and the rows to compare with."""
+    (before, now, after), (x0, held, x1) = times, map(model.states, parts)
+    weights = torch.ones(len(x0)) if model.grown is None else model.grown.factor(x0, before, now)
+    some = resample(weights, min(rows, len(x0)), generator)
+    process = for_rows(model.conditioned(parts[0]), some, len(x0))
+    guesses = {MODEL: model.carry(process, x0[some], [before, now], seed=generator)[1]}
+    guesses |= _baselines(x0, x1, (now - before) / (after - before), rows, generator)
+    held, half = held[permutation(len(held), generator)], max(min(len(held) // 2, rows), 1)
+    pairs = {name: (guess, held[:rows]) for name, guess in guesses.items()}
+    return pairs | {FLOOR: (held[:half], held[-half:])}
 
 
 def _baselines(
@@ -147,16 +154,3 @@ def _baselines(
         "random pairing": x0.lerp(x1[partners], share),
         "static transport": x0[i].lerp(x1[j], share),
     }
-
-
-def _rows_of(value: Any, chosen: np.ndarray) -> Any:
-    """A column's name as it is, or the chosen ones of a value for each row."""
-    if isinstance(value, Mapping):
-        return {name: _rows_of(each, chosen) for name, each in value.items()}
-    if not np.ndim(value) or len(value) != len(chosen):
-        return value
-    return (
-        value.iloc[chosen]
-        if isinstance(value, pd.Series | pd.DataFrame)
-        else np.asarray(value)[chosen]
-    )

@@ -56,11 +56,13 @@ class MLP(Network):
         features almost no gradient, and training can stall for longer than its whole budget.
         """
         units = torch.arange(min(self.width // 2, 32 * len(directions)), device=directions.device)
-        signs = torch.randn(len(units), 1, device=directions.device).sign()
+        signs = torch.randn(len(units), 1).sign().to(directions.device)
         self.first.weight[units, : self.features] = (
             STEEP * signs * directions[units % len(directions)]
         )
-        self.first.bias[: len(units)].uniform_(-1.5 * STEEP, 1.5 * STEEP)
+        self.first.bias[: len(units)].copy_(
+            torch.empty(len(units)).uniform_(-1.5 * STEEP, 1.5 * STEEP)
+        )
 
     def body(self, x: Tensor, code: Tensor) -> Tensor:
         flat, outputs = x.flatten(1), self.copies * self.features

@@ -13,7 +13,7 @@ WAVES = 8
 
 def waves(t: Tensor) -> Tensor:
     """Chebyshev polynomials of t, `(batch, WAVES)`. They resolve the ends, where detail forms."""
-    return torch.cos(torch.acos(1.98 * t[:, None] - 0.99) * torch.arange(WAVES).to(t))
+    return torch.cos(torch.acos(1.98 * t[:, None] - 0.99) * torch.arange(WAVES, device=t.device))
 
 
 class Network(nn.Module):

@@ -9,7 +9,8 @@ which a small sample of rows estimates well.
 import torch
 from torch import Tensor
 
-from driftbridge.numerics.kernels import BITS, Clouds
+from driftbridge.numerics.clouds import Clouds
+from driftbridge.numerics.kernels import BITS
 from driftbridge.numerics.random import pick
 
 BUMPS, ROWS = 32, 192

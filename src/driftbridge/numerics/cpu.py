@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+BLOCK = 2**20
+"""Entries of a matrix that stay in a CPU's cache, together with a float32 copy."""
 LARGE = 2**19
 """Multiplications in a product from which oneDNN repays its set-up."""
 MANY = 1000
@@ -86,11 +88,3 @@ def fast_layers(x: Tensor, *, frozen: bool = False) -> AbstractContextManager[An
     keep_heap()
     worth_it = _ONEDNN and len(x) >= MANY and x.is_cpu and (frozen or not torch.is_grad_enabled())
     return _FastLinear(_frozen if frozen else linear) if worth_it else nullcontext()
-
-
-def reduced_precision(device: torch.device) -> AbstractContextManager[Any]:
-    """A block that runs a network's products in bfloat16, where the hardware has it."""
-    if device.type == "cuda":
-        return torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_bf16_supported(False))
-    native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return torch.autocast("cpu", torch.bfloat16, enabled=native)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from driftbridge.errors import NumericalError
-from driftbridge.numerics.kernels import MEMORY, Clouds, Kernel
+from driftbridge.numerics.clouds import Clouds
+from driftbridge.numerics.kernels import MEMORY, Kernel
 from driftbridge.numerics.random import as_generator, pick, subsample
 from driftbridge.numerics.sinkhorn import anneal
 

@@ -172,10 +172,11 @@ def march(
     for `Multistep`.
     """
     stops = merge(times, grid)
-    kind = Midpoint if method == "midpoint" else Walk
-    walk = kind(system, x, times[0], METHODS[method], checks.number(tol, "tol", above=0))
+    kind, tol = Midpoint if method == "midpoint" else Walk, checks.number(tol, "tol", above=0)
     if method == "multistep":
-        walk = Multistep(system, x, times[0], even)
+        walk: Walk = Multistep(system, x, times[0], even)
+    else:
+        walk = kind(system, x, times[0], METHODS[method], tol)
     wanted, states, integrals = set(times), [x], []
     sums = x.new_empty(len(stops) - 1)  # read after the loop, so that a GPU is not kept waiting
     for index, stop in enumerate(stops[1:]):

@@ -8,114 +8,47 @@ for some column potential h. Its rows are right by construction. A kernel gives 
 
 Rows are handled in blocks. A block is formed as exp(logit − row maximum) at an anchor h₀ and then
 serves every h near h₀ by two matrix-vector products. As many blocks as fit in the memory budget
-are kept, dense or (when ε is small) truncated to sparse; the rest are formed again on each pass.
+are kept, dense or (when ε is small) truncated to tiles or to sparse; the rest are formed again on
+each pass.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, pad
 
-from driftbridge.numerics.cpu import keep_heap, linear
+from driftbridge import ranks
+from driftbridge.numerics import fused, tiles
+from driftbridge.numerics.clouds import Clouds, Slack
+from driftbridge.numerics.cpu import BLOCK, linear
 from driftbridge.numerics.random import pick, strata
 
 MEMORY = 640 * 2**20
 """Bytes of kernel kept between iterations, by default."""
 
 BITS = 1 / math.log(2)  # logits are in base 2, since exp2 is three times faster than exp
-BLOCK = 2**20  # entries: with its float32 copy, a block stays in a CPU's cache
-
-
-class Slack(NamedTuple):
-    """Marginals that may give way, at a price of ρ · KL from their weights.
-
-    Attributes:
-        prices: ρ for the rows and for the columns; infinity holds one fixed.
-        costs: Each side's own part of the cost, which matters only if its mass can change.
-    """
-
-    prices: tuple[float, float]
-    costs: tuple[Tensor, Tensor]
-
-
-class Clouds:
-    """Two weighted clouds, centred and scaled, and the scratch space for their products.
-
-    Moving a cloud, or scaling x by s and y by 1/s, changes the potentials but not the plan.
-    So offsets and units cost no digits: `x` and `y` have mean 0 and mean square 1, and a
-    regulariser ε in the user's units is ε / `unit` here.
-    """
-
-    slack: Slack | None = None
-
-    def __init__(self, x: Tensor, y: Tensor, a: Tensor, b: Tensor, unit: float = 1.0) -> None:
-        self.x, self.y, self.a, self.b, self.unit = x, y, a, b, unit
-        size = BLOCK * (1 if x.device.type == "cpu" else 32)
-        self.block = min(len(x), max(2, size // len(y) // 2 * 2))
-        keep_heap()
-        self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
-
-    @classmethod
-    def standardised(cls, x: Tensor, y: Tensor, a: Tensor, b: Tensor) -> "Clouds":
-        """From float64 clouds `(n, d)` and `(m, d)` with weights that total 1."""
-        x, y = x - x[0], y - y[0]  # equal points become exactly zero
-        sizes = [
-            float(w @ z.sub_(w @ z).norm(dim=1).square()) ** 0.5 or 1.0 for z, w in ((x, a), (y, b))
-        ]
-        return cls(x.div_(sizes[0]), y.div_(sizes[1]), a, b, sizes[0] * sizes[1])
-
-    def subset(self, rows: Tensor, columns: Tensor) -> "Clouds":
-        """Only the chosen points."""
-        return Clouds(self.x[rows], self.y[columns], self.a[rows], self.b[columns], self.unit)
-
-    def on_cpu(self) -> "Clouds":
-        """The same clouds in main memory."""
-        return Clouds(self.x.cpu(), self.y.cpu(), self.a.cpu(), self.b.cpu(), self.unit)
-
-    @cached_property
-    def lengths(self) -> tuple[Tensor, Tensor]:
-        """|x_i| and |y_j|."""
-        return self.x.norm(dim=1), self.y.norm(dim=1)
-
-    def blocks(self) -> list[slice]:
-        """The rows, a block at a time."""
-        n = len(self.x)
-        return [slice(start, min(start + self.block, n)) for start in range(0, n, self.block)]
-
-    def buffer(self, name: str, rows: int, dtype: torch.dtype) -> Tensor:
-        """A `(rows, m)` array that is allocated once."""
-        held = self._buffers.get((name, dtype))
-        if held is None or len(held) < rows:
-            shape = (rows, len(self.y))
-            if self.x.device.type == "cpu":
-                # NumPy asks for huge pages, which are six times faster to touch for the first time.
-                held = torch.from_numpy(np.empty(shape, torch.empty(0, dtype=dtype).numpy().dtype))
-            else:
-                held = torch.empty(shape, dtype=dtype, device=self.x.device)
-            self._buffers[name, dtype] = held
-        return held[:rows]
-
-    def release(self) -> None:
-        """Free the scratch space."""
-        self._buffers.clear()
+LEAST_SHARED = 2**22
+"""Pairs from which several processes each take some of the rows."""
 
 
 @dataclass
 class _Block:
     rows: slice
     matrix: Any  # exp2(logit − peak): a tensor, or a SciPy sparse array
+    columns: Tensor | None = None  # those that a tile has
 
 
 class Kernel:
     """The Gibbs kernel of `clouds` at one ε, in whichever precision and form `tol` allows."""
 
-    def __init__(self, clouds: Clouds, epsilon: float, tol: float, memory: int = MEMORY) -> None:
+    def __init__(
+        self, clouds: Clouds, epsilon: float, tol: float, memory: int = MEMORY, shared: bool = False
+    ) -> None:
         self.clouds, self.epsilon, self.tol, self.memory = clouds, epsilon, tol, memory
         self.a, self.b = clouds.a, clouds.b  # with slack, the masses that the last pass asked for
         self.slack = clouds.slack or Slack((math.inf, math.inf), (clouds.a, clouds.b))
@@ -125,14 +58,20 @@ class Kernel:
         self.window: float | None = None  # a sparse block keeps the logits this near its peak
         self.kept: list[_Block] = []
         self.rounding = 0.0  # how far arithmetic may move the marginal error
-        self.passes, self.peaks = 0, torch.empty_like(clouds.a)
+        self.passes, self.peaks = 0, torch.zeros_like(clouds.a)
         self.fresh = False  # whether the last pass was at the anchor
+        self.tiled = False
+        self.shared = shared and ranks.size() > 1 and len(clouds.x) * len(clouds.y) >= LEAST_SHARED
 
     def apply(self, h: Tensor) -> tuple[Tensor, Tensor]:
         """For the plan at h: log Σ_j exp(x_i·y_j/ε + h_j) by row, and each log column sum."""
         self.passes += 1
-        if self.passes % 10 == 1:
+        if self.give:
+            self.b = self._wanted(h).softmax(0).clamp_(min=1e-100)
+        if self.passes % 10 == 1 and not self._try_tiles(h):
             self._try_sparse(h)
+        if self._fuses(h):
+            return self._apply_fused(h)
         low, high = (0.0, math.inf) if self.anchor is None else (h - self.anchor).aminmax()
         self.fresh = self.anchor is None or not high - low <= self.radius
         if self.anchor is None or self.fresh:
@@ -141,12 +80,10 @@ class Kernel:
         else:
             shift = h - self.anchor
         scaling = (shift - high).exp()
-        v = scaling if self.window else scaling.to(self.dtype)
+        v = scaling if self.window and not self.tiled else scaling.to(self.dtype)
         columns, sums = self._sums(v)
         rows = sums.log() + self.peaks / BITS + self.centre + high
         columns *= scaling
-        if self.give:
-            self.b = self._wanted(h).softmax(0).clamp_(min=1e-100)
         # A column that the floor or the truncation hides needs its true sum to be moved far enough.
         starved = (columns < 1e-7 * self.b).nonzero()[:, 0] if self.fresh else None
         columns = columns.clamp_(min=1e-300).log_()
@@ -162,20 +99,52 @@ class Kernel:
         """Σ_i a_i K_ij / (K v)_i for each column, and K v."""
         # Results go into arrays made beforehand: small ones kept between large ones would
         # fragment the heap until it was as large as the whole kernel.
-        columns, sums = torch.zeros_like(self.b), torch.empty_like(self.a)
+        columns, sums = torch.zeros_like(self.b), torch.zeros_like(self.a)
         free, level = self.slack.prices[0] < math.inf, sums.new_tensor(-math.inf)
         for block in self.blocks():
-            sums[block.rows] = total = _times(block.matrix, v)
+            sums[block.rows] = total = _times(
+                block.matrix, v if block.columns is None else v[block.columns]
+            )
             mass = self.a[block.rows]
             if free:  # the masses total 1 only at the end, so those so far are scaled down
                 logs = self._sent(total.log() + self.peaks[block.rows] / BITS, block.rows)
                 before, level = level, level.logaddexp(logs.logsumexp(0))
                 columns *= (before - level).exp()
                 mass = (logs - level).exp()
-            columns += _times(block.matrix, (mass / total).to(v.dtype), transposed=True)
+            found = _times(block.matrix, (mass / total).to(v.dtype), transposed=True)
+            if block.columns is None:
+                columns += found
+            else:
+                columns.index_add_(0, block.columns, found.double())
+        self.settled = True
+        if self.shared:
+            self.peaks.masked_fill_(sums == 0, 0)
+            if free:
+                levels = sums.new_zeros(ranks.size())
+                levels[ranks.rank()] = level
+                columns *= ranks.summed(levels).softmax(0)[ranks.rank()]
+            parts = ranks.summed(torch.cat([columns, sums, self.peaks]))
+            columns, sums, self.peaks = parts.split([len(columns), len(sums), len(sums)])
         if free:
             self.a = self._sent(sums.log() + self.peaks / BITS).softmax(0).clamp_(min=1e-100)
         return columns, sums
+
+    def _fuses(self, h: Tensor) -> bool:
+        """Whether a pass is best made without forming the kernel at all."""
+        clouds = self.clouds
+        if len(clouds.x) * len(h) * 4 <= self.memory or clouds.slack or not fused.works(h.device):
+            return False
+        return self._precision(h)[0] == torch.float32
+
+    def _apply_fused(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        x, y = self.clouds.x / self.epsilon, self.clouds.y
+        self.rounding = self._precision(h)[1]
+        rows, columns = torch.zeros_like(self.a), torch.zeros_like(h)
+        down, across = (ranks.share(len(z)) if self.shared else slice(None) for z in (x, y))
+        rows[down] = fused.log_sums(x[down], y, h)
+        rows = ranks.summed(rows) if self.shared else rows
+        columns[across] = fused.log_sums(y[across], x, self.a.log() - rows)
+        return rows, h + (ranks.summed(columns) if self.shared else columns)
 
     def _sent(self, logs: Tensor, rows: slice = slice(None)) -> Tensor:
         """The log-mass that free rows send, up to a constant, given log Σ_j K_ij exp(h_j)."""
@@ -199,7 +168,7 @@ class Kernel:
         """Whether the last pass can be trusted as final. If not, the next one will be."""
         if self.window and not self.fresh:
             self.anchor = None
-        return self.anchor is not None
+        return not self.window or self.anchor is not None
 
     def draw(self, n: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """n stratified pairs (i, j) from the plan at the anchor, in the order of i."""
@@ -231,18 +200,34 @@ class Kernel:
 
     def move_to(self, h: Tensor) -> None:
         """Anchor at h; blocks are formed again as they are next used."""
-        clouds = self.clouds
+        clouds, centre, (dtype, self.rounding) = self.clouds, self.clouds.b @ h, self._precision(h)
+        # Two more columns make the product add h, and take off each row's peak once it is known.
+        self.left = pad(pad(clouds.x, (0, 1), value=1.0), (0, 1)).to(dtype)
+        right = torch.cat([clouds.y / self.epsilon, (h - centre)[:, None]], 1) * BITS
+        self.right = pad(right, (0, 1), value=-1.0).to(dtype)
+        self.anchor, self.centre, self.kept, self.settled = h, float(centre), [], False
+
+    def _precision(self, h: Tensor) -> tuple[torch.dtype, float]:
+        """The type that logits need, and how far rounding in it may move the marginal error."""
         # Rounding moves a logit, and so the relative mass, by about eps times its largest term.
-        centre = clouds.b @ h
-        size = 1 / self.epsilon + float(clouds.b @ (h - centre).abs()) + 8
+        size = 1 / self.epsilon + float(self.clouds.b @ (h - self.clouds.b @ h).abs()) + 8
         precise = self.dtype == torch.float64 or size * 2**-24 > self.tol / 8
         dtype = torch.float64 if precise else torch.float32
-        self.rounding = size * torch.finfo(dtype).eps / 2 + 4 * torch.finfo(self.dtype).eps
-        # One more column makes the product add h as well.
-        self.left = torch.cat([clouds.x, torch.ones_like(clouds.x[:, :1])], 1).to(dtype)
-        right = torch.cat([clouds.y / self.epsilon, (h - centre)[:, None]], 1) * BITS
-        self.right, self.anchor, self.centre = right.to(dtype), h, float(centre)
-        self.kept = []
+        return dtype, size * torch.finfo(dtype).eps / 2 + 4 * torch.finfo(self.dtype).eps
+
+    def _try_tiles(self, h: Tensor) -> bool:
+        """Switch to tiles if those of a sample each reach under a third of the columns."""
+        clouds, window = self.clouds, 15 - math.log(self.tol)
+        if clouds.tiled and not self.window:
+            self.slopes = (clouds.y / self.epsilon).T.contiguous()
+            probes = clouds.blocks(tiles.TILE)[:: max(1, len(clouds.x) // tiles.TILE // 16)]
+            reached = sum(
+                len(tiles.reach(clouds.x[rows], self.slopes, h, window)) for rows in probes
+            )
+            if reached < len(probes) * len(h) / 3:
+                self.tiled, self.window, self.anchor = True, window, None
+                clouds.release()
+        return self.tiled
 
     def _try_sparse(self, h: Tensor) -> None:
         """Switch to sparse blocks if a few hundredths of the entries hold all the mass."""
@@ -265,38 +250,58 @@ class Kernel:
 
     def blocks(self) -> Iterator[_Block]:
         """Each block at the anchor. One that is not kept is valid only until the next."""
-        clouds, held = self.clouds, 0
-        done = len(self.kept)
+        clouds, held, done = self.clouds, 0, len(self.kept)
+        own = clouds.blocks(tiles.TILE if self.tiled else None)
+        own = own[ranks.share(len(own))] if self.shared else own
+        first = own[0].start if own else 0
         if done and not self.window:  # they lie end to end, and one product is faster than many
             stop = self.kept[-1].rows.stop
-            yield _Block(slice(0, stop), clouds.buffer("kept", stop, self.dtype))
+            yield _Block(slice(first, stop), clouds.buffer("kept", stop - first, self.dtype))
         else:
             yield from self.kept
-        for index, rows in enumerate(clouds.blocks()[done:], done):
+        for index, rows in enumerate(own[done:], done):
             if self.window:
-                block = self._sparse(rows, self.window)
-                held += 12 * block.matrix.nnz
+                block = (
+                    self._tile(rows, self.window) if self.tiled else self._sparse(rows, self.window)
+                )
+                held += block.matrix.nbytes if self.tiled else 12 * block.matrix.nnz
                 keep = index == len(self.kept) and self.fresh and held <= self.memory
             else:
-                room = min(len(clouds.x), self.memory // (len(clouds.y) * self.dtype.itemsize))
-                keep = rows.stop <= room
-                home = clouds.buffer("kept", room, self.dtype)[rows] if keep else None
-                block = self._dense(rows, home)
+                room = min(
+                    own[-1].stop - first, self.memory // (len(clouds.y) * self.dtype.itemsize)
+                )
+                keep, place = (
+                    rows.stop - first <= room,
+                    slice(rows.start - first, rows.stop - first),
+                )
+                block = self._dense(
+                    rows, clouds.buffer("kept", room, self.dtype)[place] if keep else None
+                )
             if keep:
                 self.kept.append(block)
             yield block
 
-    def _logits(self, rows: slice) -> Tensor:
+    def _logits(self, rows: slice, columns: Tensor | None = None) -> Tensor:
         """A block's logits in bits, each row less its largest."""
         left = self.left[rows]
-        if left.dtype == torch.float32 and left.shape[1] > 16:
+        if columns is not None:
+            logits = left @ self.right[columns].T
+        elif left.dtype == torch.float32 and left.shape[1] > 16:
             logits = linear(left, self.right)
         else:  # so little arithmetic that allocating would cost more
             scratch = self.clouds.buffer("logits", len(left), left.dtype)
             logits = torch.mm(left, self.right.T, out=scratch)
+        if self.settled:
+            return logits
         peak = logits.amax(1, keepdim=True)
-        self.peaks[rows] = peak[:, 0]
+        self.peaks[rows] = left[:, -1] = peak[:, 0]
         return logits.sub_(peak)
+
+    def _tile(self, rows: slice, window: float) -> _Block:
+        assert self.anchor is not None
+        columns = tiles.reach(self.clouds.x[rows], self.slopes, self.anchor, window)
+        logits = self._logits(rows, columns).to(self.dtype)
+        return _Block(rows, logits.clamp_(min=-80).exp2_(), columns)
 
     def _dense(self, rows: slice, home: Tensor | None) -> _Block:
         logits = self._logits(rows)
@@ -335,7 +340,7 @@ def _times(matrix: Any, vector: Tensor, *, transposed: bool = False) -> Tensor:
         return torch.from_numpy((matrix.T if transposed else matrix) @ vector.numpy())
     if not transposed:
         return linear(vector[None], matrix)[0]
-    if not matrix.is_cpu or matrix.dtype != torch.float32:
+    if not matrix.is_cpu or matrix.dtype != torch.float32 or matrix.numel() < BLOCK // 4:
         return vector @ matrix
     # A weighted sum of rows in bags runs on every core, which some BLAS builds do not, and keeps
     # float32 sums short.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from driftbridge.numerics.kernels import BLOCK
+from driftbridge.numerics.cpu import BLOCK
 
 MOST_FOR_TREE = 8
 """Dimensions in which a tree beats comparing all pairs."""

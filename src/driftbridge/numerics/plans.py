@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from driftbridge import checks
+from driftbridge import checks, ranks
 from driftbridge.errors import InputError, NumericalError, warn
+from driftbridge.numerics import tiles
+from driftbridge.numerics.clouds import Clouds, Slack
 from driftbridge.numerics.exact import solve_exact
-from driftbridge.numerics.kernels import MEMORY, Clouds, Kernel, Slack, soft_maximum
+from driftbridge.numerics.kernels import MEMORY, Kernel, soft_maximum
 from driftbridge.numerics.random import Seed, as_generator, permutation, pick, strata
 from driftbridge.numerics.sinkhorn import anneal
 from driftbridge.numerics.tensors import as_points, as_weights, same_event
@@ -152,8 +154,12 @@ def sinkhorn(
     )
 
     # Points without weight take no part, and get their potentials afterwards.
-    whole, in_x, in_y = Clouds.standardised(x, y, a, b), a > 0, b > 0
-    clouds = whole if in_x.all() and in_y.all() else whole.subset(in_x, in_y)
+    whole, in_x, in_y = Clouds.standardised(x, y, a, b), a.nonzero()[:, 0], b.nonzero()[:, 0]
+    idle, tiled = len(in_x) + len(in_y) < len(x) + len(y), epsilon > 0 and tiles.suits(x, y)
+    in_x = in_x[tiles.order(x[in_x])] if tiled else in_x
+    clouds = whole.subset(in_x, in_y) if idle or tiled else whole
+    clouds.tiled = tiled
+    ranks.check_same("what they transport", x, y, a, b, f"{epsilon:.3g}", rho)
     level, entries = epsilon / clouds.unit, None
     f, g = _own_costs(x, y, a, b)
     if prices := _prices(rho, epsilon, clouds.unit):
@@ -163,7 +169,7 @@ def sinkhorn(
         rows, columns, mass, potential = (part.to(x.device) for part in found)
         peaks = potential.new_empty(len(clouds.x))
         peaks[rows] = (clouds.x[rows] * clouds.y[columns]).sum(1) + potential[columns]
-        entries = in_x.nonzero()[rows, 0], in_y.nonzero()[columns, 0], mass
+        entries = in_x[rows], in_y[columns], mass
         misses = [w.index_add(0, at, -mass) for w, at in zip((a, b), entries[:2], strict=True)]
         error = float(torch.cat(misses).abs().sum())
     elif level < SMALLEST_EPSILON:
@@ -180,17 +186,17 @@ def sinkhorn(
 
     f[in_x] -= clouds.unit * peaks
     g[in_y] += clouds.unit * potential
-    if clouds is not whole:
+    if idle:
         soft = level or SMALLEST_EPSILON
-        for dual, idle, points, others, offsets in (
-            (f, ~in_x, whole.x, clouds.y, potential / soft + clouds.b.log()),
-            (g, ~in_y, whole.y, clouds.x, clouds.a.log() - peaks / soft),
+        for dual, empty, points, others, offsets in (
+            (f, a == 0, whole.x, clouds.y, potential / soft + clouds.b.log()),
+            (g, b == 0, whole.y, clouds.x, clouds.a.log() - peaks / soft),
         ):
-            dual[idle] -= clouds.unit * soft * soft_maximum(points[idle] / soft, others, offsets)
+            dual[empty] -= clouds.unit * soft * soft_maximum(points[empty] / soft, others, offsets)
     if prices:
         kernel.apply(best.h)  # the last pass may have been at another h
         g[in_y] -= epsilon * (kernel.b / clouds.b).log()
-        a, b = a.masked_scatter(in_x, kernel.a), b.masked_scatter(in_y, kernel.b)
+        a, b = a.index_copy(0, in_x, kernel.a), b.index_copy(0, in_y, kernel.b)
     if not error <= tol:
         warn(
             f"sinkhorn stopped after {iterations} iterations with a marginal error of {error:.2g}, "

@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from driftbridge import ranks
+
 Item = TypeVar("Item")
 
 
 @contextmanager
-def progress(description: str, total: int | None = None) -> Iterator[Callable[[], None]]:
-    """Show a bar for the length of a `with` block; call what it yields after each unit of work."""
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield lambda: None
+def progress(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Show a bar during a `with` block; call what it yields with the units of work done."""
+    if sys.stderr is None or not sys.stderr.isatty() or ranks.rank():
+        yield lambda _: None
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -20,7 +22,7 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[]
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(description, total=total)
-        yield lambda: bar.advance(task)
+        yield lambda count: bar.advance(task, count)
 
 
 def tracked(items: Sequence[Item], description: str) -> Iterator[Item]:
@@ -31,4 +33,4 @@ def tracked(items: Sequence[Item], description: str) -> Iterator[Item]:
     with progress(description, len(items)) as advance:
         for item in items:
             yield item
-            advance()
+            advance(1)

@@ -11,10 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from driftbridge.numerics.cpu import keep_heap, linear
+from driftbridge.numerics.cpu import BLOCK, keep_heap, linear
 from driftbridge.numerics.random import pick, uniform
 
-BLOCK = 2**20
 MEMORY = 2**28
 """Bytes of features that are kept between passes."""
 

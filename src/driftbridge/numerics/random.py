@@ -11,16 +11,17 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from driftbridge import checks
+from driftbridge import checks, ranks
 
 Seed = int | Generator | None
 
 
 def as_integer(seed: Seed) -> int:
     """The integer that a seed stands for; a generator is advanced to supply one."""
-    if seed is None or isinstance(seed, Generator):
-        device = None if seed is None else seed.device
-        return int(torch.randint(2**31, (), generator=seed, device=device))
+    if seed is None:
+        return int(ranks.agreed(torch.randint(2**31, (), device="cpu")))
+    if isinstance(seed, Generator):
+        return int(torch.randint(2**31, (), generator=seed, device=seed.device))
     return checks.count(seed, "seed", least=0)
 
 
@@ -44,13 +45,23 @@ def as_generator(
 def borrowed_global_state(generator: Generator) -> Iterator[None]:
     """Seed code that takes no generator (weight initialisers, dropout), and restore afterwards."""
     device = generator.device
-    on_cuda = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_cuda else []):
-        torch.default_generator.manual_seed(as_integer(generator))
-        if on_cuda:
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(as_integer(generator))
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        _seed_globally(as_integer(generator), device)
         yield
+
+
+def restart(generator: Generator, seed: int, count: int) -> None:
+    """Put a generator, and the borrowed global state, at the start of stream `count` of a seed."""
+    own, other = np.random.SeedSequence(seed, spawn_key=(count, 1)).generate_state(2).tolist()
+    generator.manual_seed(own)
+    _seed_globally(other, generator.device)
+
+
+def _seed_globally(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
 
 
 def normal_like(x: Tensor, generator: Generator) -> Tensor:

@@ -90,7 +90,7 @@ class GridKernel:
         pull, push: The kernel on logs, from the target's cells to the source's, and its transpose.
     """
 
-    rounding, give = 1e-13, 0.0
+    rounding, give, shared = 1e-13, 0.0, False
 
     def __init__(
         self, source: Tensor, target: Tensor, pull: Operator, push: Operator, tol: float

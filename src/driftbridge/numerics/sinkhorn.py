@@ -22,12 +22,17 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from driftbridge import ranks
+from driftbridge.numerics.clouds import Clouds
 from driftbridge.numerics.coarse import bumps, correction
-from driftbridge.numerics.kernels import Clouds, Kernel
+from driftbridge.numerics.kernels import Kernel, soft_maximum
+from driftbridge.numerics.random import as_generator, resample
 
 STAGE_RATIO = 5
 STAGE_TOL = 1e-2
 START = 0.15
+COARSE_ROWS, COARSE_EPSILON = 3000, 0.005
+"""In few dimensions, this many rows a side solve the stages down to here nearly as well as all."""
 HISTORY = 12
 REFRESH = 5
 """Passes for which the coarse correction is reused."""
@@ -38,6 +43,7 @@ class Gibbs(Protocol):
 
     b: Tensor
     give: float  # −∂ log b / ∂h, which is 0 in balanced transport
+    shared: bool  # whether several processes split the rows
     tol: float
     rounding: float
     passes: int
@@ -82,10 +88,14 @@ def anneal(
     # The first guess is exact for isotropic Gaussians.
     blur = epsilon * STAGE_RATIO**stage * dimension / 2
     potential = y_lengths.square() / (-2 * (math.hypot(1, blur) + blur))
+    if clouds.tiled and clouds.slack is None and min(len(clouds.a), len(log_b)) > 2 * COARSE_ROWS:
+        stage = min(stage, max(0, math.ceil(math.log(COARSE_EPSILON / epsilon, STAGE_RATIO))))
+        potential = _from_few(clouds, epsilon * STAGE_RATIO**stage, memory)
+        stage = max(stage - 1, 0)
     basis = cache(partial(bumps, clouds))
     while stage >= 0:
         level = epsilon * STAGE_RATIO**stage
-        kernel = Kernel(clouds, level, max(tol, STAGE_TOL) if stage else tol, memory)
+        kernel = Kernel(clouds, level, max(tol, STAGE_TOL) if stage else tol, memory, shared=True)
         # The correction costs about a pass, and its float32 cannot resolve the smallest ε.
         worth_it = len(clouds.a) * len(log_b) >= 2**20 and level > 1e-5
         worth_it = worth_it and clouds.slack is None  # slack itself damps the slowest modes
@@ -95,6 +105,17 @@ def anneal(
         potential = (best.h - log_b) * level
         yield kernel, best
         stage = stage - 1 if limit > 1 or not stage else 0
+
+
+def _from_few(clouds: Clouds, epsilon: float, memory: int) -> Tensor:
+    """The potential of every column, from the plan between even samples of the two clouds."""
+    generator = as_generator(0)
+    rows, columns = (resample(mass, COARSE_ROWS, generator) for mass in (clouds.a, clouds.b))
+    even = torch.full_like(clouds.a[rows], 1 / COARSE_ROWS)
+    *_, (_, best) = anneal(
+        Clouds(clouds.x[rows], clouds.y[columns], even, even), epsilon, STAGE_TOL, 500, memory
+    )
+    return -epsilon * soft_maximum(clouds.y / epsilon, clouds.x[rows], -best.rows)
 
 
 def _slow_modes(clouds: Clouds, basis: Callable[[], Tensor], epsilon: float, h: Tensor) -> Tensor:
@@ -109,10 +130,13 @@ def ascend(
     `coarse(h)` gives columns M such that M M′ adds the slowest modes to the preconditioner.
     """
 
+    # Rounding may differ between processes, and they must take the same turns.
+    agreed = ranks.agreed if kernel.shared else torch.detach
+
     def evaluate(h: Tensor) -> Iterate:
-        rows, columns = kernel.apply(h)
+        rows, columns = kernel.apply(agreed(h))
         gradient = kernel.b - columns.exp()
-        value, error = torch.stack([kernel.value(h, rows), gradient.abs().sum()]).tolist()
+        value, error = agreed(torch.stack([kernel.value(h, rows), gradient.abs().sum()])).tolist()
         step = (kernel.b.log() - columns) / (1 + kernel.give)
         return Iterate(h, rows, step, gradient, kernel.b, value, error)
 

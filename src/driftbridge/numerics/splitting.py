@@ -112,10 +112,10 @@ class Splitting:
         (start, stop), middle, grid = span, sum(span) / 2, self.grid
         flow, survival, toll = None, None, 0.0
         if self.drift is not None:
-            moves = self.sampled(self.drift, middle, "drift") * (stop - start)
+            moves = self._drift(self.drift, middle) * (stop - start)
             flow = self._shared("flow", moves, lambda: self._flow(moves, middle, stop - start))
         if self.cost is not None:
-            costs = self.sampled(self.cost, middle, "cost") * (stop - start)
+            costs = self.cost(self.points, middle).detach() * (stop - start)
             toll = float(costs.min().nan_to_num(posinf=0))
             survival = self._shared(
                 "cost", costs, lambda: ((toll - costs) / 4).exp().view(grid.shape)
@@ -132,14 +132,14 @@ class Splitting:
             self._kept[span] = step
         return step
 
-    def sampled(self, function: Function, t: float, name: str) -> Tensor:
-        """A drift or a cost at every centre."""
+    def _drift(self, function: Function, t: float) -> Tensor:
+        """The drift at every centre."""
         values = function(self.points, t).detach()
-        fine = values > -math.inf if name == "cost" else values.isfinite().all(1)
+        fine = values.isfinite().all(1)
         if not fine.all():
             place = int(fine.logical_not().nonzero()[0])
             raise InputError(
-                f"The {name} is {values[place].tolist()} at t = {t:g}, x = "
+                f"The drift is {values[place].tolist()} at t = {t:g}, x = "
                 f"{[round(x, 6) for x in self.points[place].tolist()]}. It must be a number "
                 "everywhere on the grid, which reaches beyond the data to hold the paths."
             )

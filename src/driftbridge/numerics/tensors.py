@@ -5,6 +5,7 @@ in float64 whatever the state's type, since clocks with an offset (years, say) n
 """
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -29,6 +30,8 @@ def as_real(value: Any, name: str) -> Tensor:
             value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError, RuntimeError):
             raise InputError(f"{name} must be a rectangular array of numbers.") from None
+    if value.is_mps:  # which has no float64; see `devices`
+        value = value.cpu()
     if value.is_complex():
         raise InputError(f"{name} is complex; pass real and imaginary parts as separate columns.")
     if value.dtype in (torch.float32, torch.float64):
@@ -86,7 +89,8 @@ def as_weights(value: Any, x: Tensor, name: str = "weights") -> Tensor:
         raise InputError(f"{name} must be finite and not negative; row {row} is {weights[row]:g}.")
     if not weights.any():
         raise InputError(f"{name} are all zero; at least one must be positive.")
-    return weights / weights.sum()
+    total = float(weights.sum())
+    return weights if abs(total - 1) < 1e-12 else weights / total  # saved weights stay as they were
 
 
 def as_context(value: Any, name: str = "context") -> Tensor:
@@ -97,6 +101,7 @@ def as_context(value: Any, name: str = "context") -> Tensor:
         raise InputError(
             f"{name} must be whole numbers (classes) or real vectors, not {value!r}."
         ) from None
+    context = context.cpu() if context.is_mps else context
     return (
         torch.atleast_1d(as_real(context, name)) if context.is_floating_point() else context.long()
     )
@@ -133,6 +138,16 @@ def as_span(times: Any) -> tuple[float, float]:
     if len(values) != 2 or values[0] > values[1]:
         raise InputError(f"times must be (start, stop) with start < stop; got {tuple(values)}.")
     return values[0], values[1]
+
+
+def span_at(times: Sequence[float], t: float, arriving: bool = False) -> int:
+    """Which span between rising times holds t. A knot starts a span, or if `arriving`, ends one."""
+    return (bisect_left if arriving else bisect_right)(times[1:-1], t)
+
+
+def evenly(count: int, most: int) -> list[int]:
+    """At most `most` of the indices below `count`, evenly spread from the first to the last."""
+    return np.unique(np.linspace(0, count - 1, most).round().astype(int)).tolist()
 
 
 def per_row(value: Time, x: Tensor) -> Time:

@@ -1,17 +1,34 @@
-"""The one training loop: Adam with warm-up and linear decay, averaged weights, a held-out check."""
+"""The one training loop: Adam with warm-up and linear decay, averaged weights, a held-out check.
+
+Its random numbers are a function of the seed, the step and the process's rank. So processes see
+different batches, and a run that resumes at some step draws just what an unbroken one would.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from driftbridge import checks
+from driftbridge import checks, ranks
 from driftbridge.errors import InputError, NumericalError
 from driftbridge.numerics.cpu import keep_heap
+from driftbridge.numerics.devices import for_states
 from driftbridge.numerics.progress import progress
+from driftbridge.numerics.random import (
+    Seed,
+    as_generator,
+    as_integer,
+    borrowed_global_state,
+    restart,
+)
+from driftbridge.numerics.resuming import Saver
+
+Batch = TypeVar("Batch")
 
 MOST_STEPS = 100_000_000
 CHECKS = 20
@@ -37,10 +54,21 @@ class Training:
     loss: float
     held_out: float | None
 
+    def report(self, batch: int) -> dict[str, Any]:
+        """As plain values, with the size of all processes' batches together."""
+        return asdict(self) | {"batch": batch * ranks.size(), "processes": ranks.size()}
 
-def budget(rows: int) -> int:
-    """Steps that suit a table of this many rows: more data can support more detail."""
-    return min(max(round(20 * math.sqrt(rows)), 1000), 8000)
+
+class Batches(Generic[Batch]):
+    """Batches that are made several at a time. Training can be saved only when none is left."""
+
+    def __init__(self, make: Callable[[], Iterable[Batch]]) -> None:
+        self.make, self.left = make, deque[Batch]()
+
+    def __next__(self) -> Batch:
+        if not self.left:
+            self.left.extend(self.make())
+        return self.left.popleft()
 
 
 def train(
@@ -51,8 +79,13 @@ def train(
     held_out: Callable[[], Tensor] | None = None,
     learning_rate: float = 3e-3,
     description: str = "Training",
+    seed: Seed = None,
+    batches: Batches[Any] | None = None,
 ) -> Training:
     """Minimise `loss()` over the parameters of `module`, and leave their average in it.
+
+    Within `db.together` each process draws its own batch, and their gradients are averaged. Within
+    `db.checkpoints` progress is saved.
 
     Args:
         module: It is left in evaluation mode.
@@ -63,6 +96,9 @@ def train(
             are kept, and training stops after six checks without such weights.
         learning_rate: At the peak.
         description: For the progress bar.
+        seed: Fixes torch's global random numbers within `loss`. If that draws from a generator,
+            give the generator, which is seeded again at each step.
+        batches: What `loss` takes its batches from, if they are made several at a time.
     """
     steps = checks.count(steps, "steps", most=MOST_STEPS)
     learning_rate = checks.number(learning_rate, "learning_rate", above=0)
@@ -70,28 +106,101 @@ def train(
     if not weights:
         raise InputError("The module has no parameters to train.")
     keep_heap()
-    optimiser, keeper = _Adam(weights), _Keeper(module, weights, held_out)
-    every, total = math.ceil(steps / CHECKS), torch.zeros(())
-    with progress(description, steps) as advance, torch.enable_grad():
-        module.train()
-        for step in range(1, steps + 1):
-            value = loss()
-            share = (step - 0.5) / steps
-            optimiser.step(value, learning_rate * min(share / WARM_UP, (1 - share) / (1 - WARM_UP)))
-            keeper.average(min(step / 3, MEMORY * steps))
-            total = total + value.detach()
-            advance()
-            if step % every == 0 or step == steps:
-                mean, total = float(total) / (step % every or every), torch.zeros(())
-                if not math.isfinite(mean):
-                    raise NumericalError(
-                        f"The loss became {mean} by step {step}. Check the network and the data "
-                        "for NaN, or lower learning_rate."
-                    )
-                if keeper.check(step) >= PATIENCE:
-                    break
-    module.eval().load_state_dict(keeper.state)
-    return Training(step, keeper.step, mean, keeper.score)
+    generator = (
+        seed
+        if isinstance(seed, torch.Generator)
+        else as_generator(seed, for_states(weights[0].device))
+    )
+    base, left = as_integer(generator), batches.left if batches else deque()
+    ranks.check_same("what they train", steps, base, [weight.shape for weight in weights])
+    for tensor in module.state_dict().values() if ranks.size() > 1 else ():
+        tensor.copy_(ranks.agreed(tensor.contiguous()))
+
+    def drawn(step: int) -> Tensor:
+        if not left:
+            restart(generator, base, step * ranks.size() + ranks.rank())
+        with ranks.alone():
+            return loss()
+
+    with (
+        borrowed_global_state(generator),
+        progress(description, steps) as advance,
+        torch.enable_grad(),
+    ):
+        run = _Run(module, weights, held_out, steps)
+        with Saver(run, lambda: drawn(1), left, learning_rate) as saver:
+            advance(run.step)
+            while not run.done:
+                run.advance(drawn(run.step + 1), learning_rate)
+                advance(1)
+                saver.offer()
+        restart(generator, base, 0)  # so that all processes, and a resumed run, go on alike
+    left.clear()
+    module.eval().load_state_dict(run.keeper.state)
+    return Training(run.step, run.keeper.step, run.loss, run.keeper.score)
+
+
+class _Run:
+    """All that changes while a module is trained."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        weights: list[nn.Parameter],
+        held_out: Callable[[], Tensor] | None,
+        steps: int,
+    ) -> None:
+        self.module, self.steps = module, steps
+        self.optimiser, self.keeper = _Adam(weights), _Keeper(module, weights, held_out)
+        self.step, self.loss, self.total = 0, 0.0, weights[0].new_zeros((), dtype=torch.float32)
+
+    @property
+    def done(self) -> bool:
+        return self.step == self.steps or self.keeper.strikes >= PATIENCE
+
+    def advance(self, value: Tensor, learning_rate: float) -> None:
+        self.step += 1
+        share, every = (self.step - 0.5) / self.steps, math.ceil(self.steps / CHECKS)
+        self.optimiser.step(
+            value, learning_rate * min(share / WARM_UP, (1 - share) / (1 - WARM_UP))
+        )
+        self.keeper.average(min(self.step / 3, MEMORY * self.steps))
+        self.total += value.detach().reshape(()).to(self.total)
+        if self.step % every == 0 or self.step == self.steps:
+            self.loss = (
+                float(ranks.summed(self.total)) / ranks.size() / (self.step % every or every)
+            )
+            self.total.zero_()
+            if not math.isfinite(self.loss):
+                raise NumericalError(
+                    f"The loss became {self.loss} by step {self.step}. Check the network and the "
+                    "data for NaN, or lower learning_rate."
+                )
+            self.keeper.check(self.step)
+
+    def state(self) -> dict[str, Any]:
+        """Of a finished run, only what it leaves behind."""
+        keeper = self.keeper
+        kept = {
+            name: getattr(keeper, name) for name in ("state", "step", "score", "strikes", "best")
+        }
+        return {
+            "step": self.step,
+            "loss": self.loss,
+            "kept": kept,
+            "tensors": [] if self.done else self._tensors(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.step, self.loss = state["step"], state["loss"]
+        vars(self.keeper).update(state["kept"])
+        for own, saved in zip(self._tensors(), state["tensors"], strict=False):
+            own.copy_(saved)
+
+    def _tensors(self) -> list[Tensor]:
+        optimiser = self.optimiser
+        moments = [*optimiser.means, *optimiser.squares, *optimiser.counts]
+        return [*self.module.state_dict().values(), *self.keeper.mean, *moments, self.total]
 
 
 class _Adam:
@@ -101,21 +210,32 @@ class _Adam:
         self.weights: list[Tensor] = list(weights)
         self.means = [torch.zeros_like(weight) for weight in weights]
         self.squares = [torch.zeros_like(weight) for weight in weights]
-        self.counts = [torch.zeros((), dtype=torch.float32, device=w.device) for w in weights]
+        self.fused = weights[0].device.type in ("cpu", "cuda")
+        self.counts = [
+            torch.zeros((), dtype=torch.float32, device=w.device if self.fused else "cpu")
+            for w in weights
+        ]
 
     def step(self, loss: Tensor, rate: float) -> None:
         found = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         with torch.no_grad():
+            if ranks.size() > 1:  # one message, since each costs far more than its bytes
+                mean = ranks.summed(torch.cat([g.flatten() for g in found])).div_(ranks.size())
+                parts = zip(mean.split([g.numel() for g in found]), found, strict=True)
+                found = tuple(part.view(g.shape) for part, g in parts)
             # The fused kernel reads memory in order, so layouts must agree.
             gradients = [
                 g if g.stride() == w.stride() else torch.empty_like(w).copy_(g)
                 for g, w in zip(found, self.weights, strict=True)
             ]
             length = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            scale = length.clamp(min=1).float()
+            if not self.fused:
+                torch._foreach_div_(gradients, scale)
             adam(
                 self.weights, gradients, self.means, self.squares, [], self.counts,
-                fused=True, grad_scale=length.clamp(min=1).float(), amsgrad=False, maximize=False,
-                beta1=0.9, beta2=0.99, lr=rate, weight_decay=0, eps=1e-8,
+                fused=self.fused, grad_scale=scale if self.fused else None, amsgrad=False,
+                maximize=False, beta1=0.9, beta2=0.99, lr=rate, weight_decay=0, eps=1e-8,
             )  # fmt: skip
 
 
@@ -137,14 +257,16 @@ class _Keeper:
         torch._foreach_lerp_(self.mean, self.live, min(1, 1 / span))
 
     @torch.no_grad()
-    def check(self, step: int) -> int:
-        """Judge the averaged weights; return for how many checks in a row they were worse."""
+    def check(self, step: int) -> None:
+        """Judge the averaged weights. `strikes` counts the checks in a row that were worse."""
         live = [weight.clone() for weight in self.live]
         torch._foreach_copy_(self.live, self.mean)
         self.module.eval()
         worse, score = 0.0, None
         if self.held_out is not None:
-            losses = self.held_out().flatten().double()
+            with ranks.alone():
+                losses = self.held_out().flatten().cpu().double()
+            ranks.agreed(losses)
             score = float(losses.mean())
             if not math.isfinite(score):
                 raise NumericalError(
@@ -161,4 +283,3 @@ class _Keeper:
             self.step, self.score, self.strikes = step, score, 0
         torch._foreach_copy_(self.live, live)
         self.module.train()
-        return self.strikes

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 import pandas as pd
 
 from driftbridge import __version__, plot
@@ -15,6 +14,7 @@ from driftbridge.files import replacing
 from driftbridge.model.model import Model
 from driftbridge.model.validation import MEASURES, Validation
 from driftbridge.numerics.random import Seed, as_generator
+from driftbridge.numerics.tensors import evenly
 from driftbridge.pages.scene import picture, scene
 
 MOST_ANNOTATIONS, MOST_TYPES, MOST_SPANS = 3, 30, 6
@@ -75,9 +75,7 @@ def _transitions(model: Model, seed: Seed) -> list[tuple[str, pd.DataFrame]]:
         times = [t for t, codes in known if (codes >= 0).any()]
         if len(times) < 2:
             continue
-        picked = [
-            times[int(k)] for k in np.unique(np.linspace(0, len(times) - 1, MOST_SPANS + 1).round())
-        ]
+        picked = [times[k] for k in evenly(len(times), MOST_SPANS + 1)]
         spans = list(pairwise(picked)) + [(times[0], times[-1])] * (len(times) > 2)
         tables += [(name, model.transitions(*span, by=name, seed=seed)) for span in spans]
     return tables

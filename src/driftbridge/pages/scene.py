@@ -30,7 +30,7 @@ def scene(model: Model, view: View) -> dict[str, Any]:
     )
     times = [knots[0], *(t for span in spans for t in span[1:].tolist())]
     process = model.population(n, generator, knots[0])
-    plain = process.paths(process.sample(n, knots[0], seed=generator), times, seed=generator)
+    plain = process.paths(process.sample(n, knots[0], seed=generator).cpu(), times, seed=generator)
     states = [view.bend(x, t) for x, t in zip(plain, times, strict=True)]
     common = {"times": times, "knots": list(knots)}
     if view.is_image:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from driftbridge.fields import Solved
 from driftbridge.interpolants import Interpolant
-from driftbridge.numerics.kernels import BLOCK
+from driftbridge.numerics.cpu import BLOCK
 from driftbridge.numerics.plans import Plan
 from driftbridge.numerics.random import pick, uniform
 from driftbridge.numerics.tensors import Time

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from driftbridge import checks
 from driftbridge.fields import Solved
 from driftbridge.interpolants import Interpolant, Pinned
 from driftbridge.marginals import Normal
@@ -38,6 +39,7 @@ class GaussianField(Solved):
         super().__init__(interpolant, ("source", "target", "score"))
         same_event(source.mean[None], target.mean[None])
         self.source, self.target, self.event = source, target, tuple(source.mean.shape)
+        checks.count(source.mean.numel(), "The dimension of a Gaussian bridge", most=2**13)
         first, last = source.matrix(), target.matrix()
         r, q = self.reference.transition(*interpolant.times)
         e, (left, right) = q / r, torch.linalg.cholesky(torch.stack([first, last]))

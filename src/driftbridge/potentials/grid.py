@@ -1,7 +1,6 @@
 """Potentials that are tables on a grid, and the bridge that a pair of them makes."""
 
 import math
-from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,6 +17,7 @@ from driftbridge.errors import InputError
 from driftbridge.interpolants import Pinned, within
 from driftbridge.numerics.grids import NOTHING, Grid, filled
 from driftbridge.numerics.separable import Blur
+from driftbridge.numerics.tensors import span_at
 from driftbridge.potentials.steered import Steered
 from driftbridge.references import Reference
 
@@ -132,8 +132,8 @@ class Stepped(Tabulated):
         self.grid, self.tables, self.knots = grid, tables, sorted(tables)
 
     def nodes(self, t: float) -> dict[float, float]:
-        index = min(bisect_right(self.knots, t), len(self.knots) - 1)
-        before, after = self.knots[index - 1 : index + 1]
+        index = span_at(self.knots, t)
+        before, after = self.knots[index : index + 2]
         share = (t - before) / (after - before)
         return {before: 1 - share, after: share}
 
@@ -160,6 +160,7 @@ class GridField(Steered):
     ) -> None:
         super().__init__(reference, times, [len(ahead.grid.shape)])
         self.ahead, self.behind, self.cost, self.knots = ahead, behind, cost, knots
+        self.device = ahead.grid.low.device
         self.cells, self.cell = ahead.grid, ahead.grid.coarsest
         self.known = self.known[: 1 if behind is None else 2]
         self.path = ahead.path if isinstance(ahead, Spread) else None

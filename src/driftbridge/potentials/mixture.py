@@ -20,7 +20,7 @@ import torch
 from torch import Generator, Tensor
 
 from driftbridge.interpolants import Pinned
-from driftbridge.numerics.kernels import BLOCK
+from driftbridge.numerics.cpu import BLOCK
 from driftbridge.numerics.random import normal_like, pick, uniform
 from driftbridge.potentials.steered import Steered
 
@@ -158,6 +158,7 @@ class MixtureField(Steered):
     ) -> None:
         super().__init__(ahead.path.reference, ahead.path.times, event)
         self.ahead, self._behind, self.path = ahead, behind, ahead.path
+        self.device = ahead.logs.device
 
     @property
     def behind(self) -> MixturePotential:

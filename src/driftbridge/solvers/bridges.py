@@ -8,16 +8,16 @@ from torch import Tensor, nn
 from driftbridge import checks
 from driftbridge.couplings import Coupling, Pairs, as_contexts
 from driftbridge.errors import InputError
-from driftbridge.examples import Recipe
 from driftbridge.interpolants import Pinned
 from driftbridge.marginals import Labelled, Points, as_cloud
 from driftbridge.nn import Network
 from driftbridge.numerics.random import Seed, as_generator
 from driftbridge.numerics.tensors import as_span, is_image, same_event
-from driftbridge.numerics.train import MOST_STEPS, budget
+from driftbridge.numerics.train import MOST_STEPS
 from driftbridge.process import Process
 from driftbridge.references import Linear, Reference, as_reference
-from driftbridge.solvers.matching import finished, match, prepare
+from driftbridge.regression import Recipe
+from driftbridge.solvers.matching import DROP, budget, finished, match, prepare
 from driftbridge.solvers.nonlinear import Clock, Pushed
 from driftbridge.solvers.pairing import Ends, first_coupling
 from driftbridge.solvers.partners import Partnered
@@ -53,8 +53,8 @@ def neural(
             Bind one with `given`.
         start: The first pairs: "plan", "independent", or a process, which is used if its rows
             pass for the data. By default a mixture bridge on those terms, or else the plan.
-        rounds: Exactly this many. By default up to 6, until the coupling stops moving. Without
-            noise there is one, on exact transport, and the result is a flow.
+        rounds: Exactly this many. By default up to 6 (2 for images), until the coupling stops
+            moving. Without noise there is one, on exact transport, and the result is a flow.
         network, seed: As for `flow`. With noise the network has two heads, the drift and the
             backward drift.
         steps: Of training in the first round; each later one takes half as many.
@@ -81,7 +81,7 @@ def neural(
         coupling, report = first_coupling(ends, path, start, generator)
     heads = ["drift", "backward_drift"] if reference.sigma else ["velocity"]
     field = prepare(coupling, path, heads, network, generator)
-    drop = 0.1 if context is not None and not paired and isinstance(field.network, Network) else 0
+    drop = DROP if context is not None and not paired and isinstance(field.network, Network) else 0
     source = clouds[0] if ends.contexts is None else Labelled(clouds[0], ends.contexts[0])
     process = Process(
         field if clock is None else Pushed(field, clock), source, {"solver": "neural"} | report

@@ -6,26 +6,37 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Generator, Tensor, nn
 
 from driftbridge import checks
 from driftbridge.couplings import Coupling, Rows, as_contexts
 from driftbridge.errors import InputError
-from driftbridge.examples import Recipe
 from driftbridge.interpolants import Interpolant, Line
 from driftbridge.losses import meanflow_loss
 from driftbridge.marginals import Mixture, Normal, Points, as_cloud, as_marginal
 from driftbridge.nn import Network
+from driftbridge.numerics.devices import as_device, for_states
 from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.random import Seed, as_generator, subsample
 from driftbridge.numerics.tensors import is_image
-from driftbridge.numerics.train import budget
 from driftbridge.potentials.flow import MixtureFlow
 from driftbridge.preconditioning import Preconditioned, column_scales
 from driftbridge.predictors import Predictor
 from driftbridge.process import Process
-from driftbridge.solvers.matching import batch_size, finished, match, optimise, prepare
+from driftbridge.regression import Recipe
+from driftbridge.solvers.matching import (
+    DROP,
+    GUIDED_DROP,
+    batch_size,
+    budget,
+    finished,
+    match,
+    optimise,
+    prepare,
+)
+from driftbridge.streams import Lazy, Stream, is_loader
 
 MINIBATCH = 256
 
@@ -45,7 +56,8 @@ def flow(
     """Flow matching: a velocity that carries noise at time 0 to the data at time 1.
 
     Args:
-        data: `(n, *event)`, weighted `Points`, or lazy `Rows`.
+        data: `(n, *event)`, weighted `Points`, a memory-mapped array or other lazy `Rows`, or a
+            DataLoader whose batches are rows or (rows, contexts).
         source: Any distribution. By default a Gaussian with the data's mean and scale.
         context: A class from 0, or a vector, for each row. Bind one with `given`.
         pairing: "independent", or "optimal" within minibatches and classes, for straighter paths.
@@ -83,11 +95,13 @@ def meanflow(
     field, coupling, report, generator = _teach(
         data, source, context, "independent", network, guided, True, steps, seed, recipe
     )
-    teacher, drop = copy.deepcopy(field), recipe.get("drop", 0.1) if field.dropped else 0
+    # The teacher already knows the unconditional field, so guidance needs no more dropout here.
+    teacher, drop = copy.deepcopy(field), recipe.get("drop", DROP) if field.dropped else 0
     field.trust.fill_(1)  # the teacher's targets have no noise to memorise
     size = batch_size(field, coupling)
 
     def loss() -> Tensor:
+        coupling.refresh(size)
         return meanflow_loss(
             field, coupling.draw(size, generator), teacher=teacher, drop=drop, seed=generator
         )
@@ -135,7 +149,7 @@ def reflow(
     field = copy.deepcopy(old).requires_grad_(True)
     if isinstance(field, Preconditioned):
         field.trust.fill_(1)
-    recipe = Recipe(drop=0.1 if old.dropped else 0)
+    recipe = Recipe(drop=DROP if old.dropped else 0)
     report = match(
         field, coupling, recipe, min(budget(n), 2000) if steps is None else steps, generator
     )
@@ -167,6 +181,16 @@ def _teach(
     recipe: dict[str, Any],
 ) -> tuple[Preconditioned, Coupling, dict[str, Any], Generator]:
     """Flow matching, and all that a second phase needs."""
+    if is_loader(data):
+        if context is not None:
+            raise InputError("A loader brings its own contexts, in batches of (rows, contexts).")
+        data = Stream(data)
+        context = data.context
+    if isinstance(data, np.memmap | Stream):
+        own = (
+            next(network.parameters()).device if isinstance(network, nn.Module) else as_device(None)
+        )
+        data = Lazy(data, for_states(own))
     target = (
         data
         if isinstance(data, Rows) and not hasattr(data, "__array__")
@@ -181,12 +205,13 @@ def _teach(
             f"context is not finite in row {int((~context.isfinite()).nonzero()[0, 0])}."
         )
     coupling = Coupling.of_rows(source, target, generator, context)
+    coupling = replace(coupling, refill=getattr(rows, "refill", None))
     if checks.choice(pairing, "pairing", ("independent", "optimal")) == "optimal":
         coupling = replace(coupling, minibatch=MINIBATCH)
     ours = isinstance(network, Network) or not isinstance(network, nn.Module)
     defaults: dict[str, Any] = {}
     if ours and context is not None:
-        defaults["drop"] = 0.1 if guided is None else 0.3
+        defaults["drop"] = DROP if guided is None else GUIDED_DROP
     if is_image(rows.shape[1:]):
         defaults["density"] = "early"
         if steps is None:  # batches of images are small, and a MeanFlow has a second phase to come

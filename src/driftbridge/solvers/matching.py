@@ -3,31 +3,38 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Generator, Tensor, nn
 
-from driftbridge import checks
+from driftbridge import checks, ranks
 from driftbridge.couplings import Coupling, Pairs
-from driftbridge.examples import Examples, Recipe, examples
 from driftbridge.interpolants import Interpolant
 from driftbridge.losses import squared_errors
 from driftbridge.nn import MLP, Network, Transformer, UNet
-from driftbridge.numerics.cpu import reduced_precision
+from driftbridge.numerics.devices import place, reduced_precision
 from driftbridge.numerics.pursuit import MOST_ROWS, odd_directions
 from driftbridge.numerics.random import borrowed_global_state, subsample
 from driftbridge.numerics.tensors import is_image
-from driftbridge.numerics.train import budget, train
+from driftbridge.numerics.train import Batches, train
 from driftbridge.preconditioning import Preconditioned, is_spatial
 from driftbridge.predictors import Predictor
+from driftbridge.regression import Examples, Recipe, examples
 
 BATCH, IMAGE_BATCH = 512, 64
 IMAGE_RATE = 8e-3
 LEAST_HELD, MOST_HELD = 4, 1024
+DROP, GUIDED_DROP = 0.1, 0.3
+"""Shares of labels that are dropped. Learned guidance leans more on the unconditional field."""
 NETWORKS = ("mlp", "unet", "transformer")
+
+
+def budget(rows: int) -> int:
+    """Steps that suit a table of this many rows: more data can support more detail."""
+    return min(max(round(20 * math.sqrt(rows)), 1000), 8000)
 
 
 def build(
@@ -39,7 +46,7 @@ def build(
 ) -> nn.Module:
     """The network to train: the user's own, or one of ours, sized for the data and its context."""
     if isinstance(network, nn.Module):
-        return network.to(generator.device)
+        return place(network, generator.device)
     event, context = coupling.target.shape[1:], coupling.context
     name = checks.choice(network or ("unet" if is_image(event) else "mlp"), "network", NETWORKS)
     if context is not None and context.is_floating_point():
@@ -54,12 +61,11 @@ def build(
             )
         else:
             built = (UNet if name == "unet" else Transformer)(event, heads, **options)
-    built.to(generator.device)
     if context is not None:
         built.check(context)
         if built.context:
             built.standardise(context)
-    return built
+    return place(built, generator.device)
 
 
 @torch.inference_mode(False)
@@ -72,7 +78,7 @@ def prepare(
     **options: Any,
 ) -> Preconditioned:
     """An untrained field that is already the Gaussian fit of the pairs."""
-    clouds = [x for x in (coupling.source, coupling.target) if hasattr(x, "shape")]
+    clouds = coupling.clouds
     rows, features = min(x.shape[0] for x in clouds), math.prod(coupling.target.shape[1:])
     room = max(256, 2**23 // features)
 
@@ -80,14 +86,14 @@ def prepare(
         return subsample(torch.arange(total, device=generator.device), most, generator)
 
     pairs = coupling.take(some(len(coupling), room), generator)
-    scouts = [x[some(x.shape[0], min(room, (x.shape[0] + 1) // 2))] for x in clouds]  # type: ignore[index]
+    scouts = [x[some(x.shape[0], min(room, (x.shape[0] + 1) // 2))] for x in clouds]
     module = build(network, coupling, len(heads), generator, **options)
     field = Preconditioned.around(module, interpolant, heads, pairs, scouts)
     if not isinstance(module, Network):
         field.guided, field.jumps = options.get("guided"), options.get("jumps", False)
     if module is not network and isinstance(module, MLP):
         with borrowed_global_state(generator):
-            module.aim(_odd_directions(field, pairs, rows))
+            module.aim(_odd_directions(field, pairs, rows).to(module.first.weight.device))
     return field
 
 
@@ -95,7 +101,7 @@ def hold_out(
     field: Predictor, coupling: Coupling, generator: Generator
 ) -> tuple[Coupling, Coupling | None]:
     """The pairs to train on, and about a tenth of the points to check on, if there are enough."""
-    rows = min(_sizes(coupling))
+    rows = min(_sizes(coupling)) if coupling.refill is None else 0  # a stream would bring them back
     count = min(max(rows // 10, min(rows // 6, 16)), MOST_HELD, _checked(field, coupling) // 2)
     return (coupling.split(count, generator) if count >= LEAST_HELD else None) or (coupling, None)
 
@@ -134,6 +140,9 @@ def match(
         field.record(pairs, recipe.drop)
         return examples(field, pairs, recipe, generator)
 
+    # In a narrow network products are not the cost, and in few dimensions detail needs the digits.
+    wide = spatial or (isinstance(field.network, MLP) and field.network.width >= 256)
+    size = batch_size(field, coupling)
     held_out: Callable[[], Tensor] | None = None
     if held is not None:
         count, index = len(held), torch.arange(len(held), device=generator.device)
@@ -142,23 +151,21 @@ def match(
         if isinstance(field, Preconditioned) and not spatial:
             held_out = partial(field.calibrate, batch, count)
 
-    def endless() -> Iterator[Examples]:
+    def several() -> Iterator[Examples]:
         # Many batches are prepared at once, which spreads the cost of the small steps.
-        size = batch_size(field, coupling)
-        together = max(1, min(16, 2**17 // size // math.prod(coupling.target.shape[1:])))
-        while True:
-            index = torch.randint(
-                len(rest), (together * size,), generator=generator, device=generator.device
-            )
-            yield from taught(rest, index).split(size)
+        room = max(1, min(16, 2**17 // size // math.prod(coupling.target.shape[1:])))
+        count = size * 2 ** int(math.log2(room))
+        index = torch.randint(len(rest), (count,), generator=generator, device=generator.device)
+        rest.refresh(count)
+        return taught(rest, index).split(size)
 
     def loss() -> Tensor:
         batch = next(batches)
-        with reduced_precision(generator.device) if spatial else nullcontext():
+        with reduced_precision(next(field.parameters()).device) if wide else nullcontext():
             return squared_errors(field, batch, recipe.rule).mean()
 
-    batches, steps = endless(), budget(max(_sizes(coupling))) if steps is None else steps
-    report = optimise(field, coupling, loss, steps, generator, held_out, pace)
+    batches, steps = Batches(several), budget(max(_sizes(coupling))) if steps is None else steps
+    report = optimise(field, coupling, loss, steps, generator, held_out, pace, batches)
     return report | {"held_out_rows": 0 if held is None else len(held)}
 
 
@@ -170,9 +177,10 @@ def optimise(
     generator: Generator,
     held_out: Callable[[], Tensor] | None = None,
     pace: float = 1.0,
+    batches: Batches[Any] | None = None,
 ) -> dict[str, Any]:
     """`train` at the rate that suits the network."""
-    network = field.network
+    network, size = field.network, batch_size(field, coupling)
     rate = (
         1.28 / network.width
         if isinstance(network, MLP)
@@ -180,22 +188,22 @@ def optimise(
         if isinstance(network, Network)
         else 2e-3
     )
-    with borrowed_global_state(generator):
-        description = "Training {:g} to {:g}".format(*field.times)
-        training = train(
-            field,
-            loss,
-            steps,
-            held_out=held_out,
-            learning_rate=rate * pace,
-            description=description,
-        )
-    return asdict(training)
+    training = train(
+        field,
+        loss,
+        steps,
+        held_out=held_out,
+        learning_rate=rate * pace,
+        description="Training {:g} to {:g}".format(*field.times),
+        seed=generator,
+        batches=batches,
+    )
+    return training.report(size)
 
 
 def batch_size(field: Predictor, coupling: Coupling) -> int:
-    """Pairs in one step."""
-    return IMAGE_BATCH if _is_spatial(field, coupling) else BATCH
+    """Pairs in one step of each of the processes. Up to eight share what one would take."""
+    return -(-(IMAGE_BATCH if _is_spatial(field, coupling) else BATCH) // min(ranks.size(), 8))
 
 
 def finished(field: Predictor, network: nn.Module | str | None) -> Predictor:
@@ -217,7 +225,7 @@ def _odd_directions(field: Predictor, pairs: Pairs, rows: int) -> Tensor:
 
 
 def _sizes(coupling: Coupling) -> list[int]:
-    return [x.shape[0] for x in (coupling.source, coupling.target) if hasattr(x, "shape")]
+    return [x.shape[0] for x in coupling.clouds]
 
 
 def _checked(field: Predictor, coupling: Coupling) -> int:

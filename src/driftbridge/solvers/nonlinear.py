@@ -23,13 +23,13 @@ from torch import Generator, Tensor
 
 from driftbridge.couplings import Coupling
 from driftbridge.errors import InputError, NumericalError
-from driftbridge.examples import Examples, own_heads
 from driftbridge.fields import Field
 from driftbridge.interpolants import Pinned
 from driftbridge.numerics.random import normal_like, uniform
 from driftbridge.numerics.tensors import Time, combine
 from driftbridge.preconditioning import Preconditioned
 from driftbridge.references import Brownian, Reference
+from driftbridge.regression import Examples, own_heads
 
 LEAST_KNOTS, MOST_KNOTS = 64, 256
 SWEEPS = 24
@@ -41,8 +41,8 @@ class Clock:
     """The user's time, and the share of the span's noise that has been added by then."""
 
     def __init__(self, reference: Reference, times: Sequence[float]) -> None:
-        self.reference, self.ticks = reference, np.linspace(times[0], times[1], 257)
-        added = np.cumsum([0, *map(reference.added, self.ticks.tolist(), self.ticks[1:].tolist())])
+        self.reference = reference
+        self.ticks, added = reference.accumulated(times[0], times[1], 256)
         self.variance, self.shares = float(added[-1]), added / added[-1]
         self.path = Pinned(Brownian(self.variance**0.5))
 
@@ -64,7 +64,7 @@ class Pushed(Field):
         super().__init__()
         self.field, self.clock, self.reference = field, clock, clock.reference
         self.times = (float(clock.ticks[0]), float(clock.ticks[-1]))
-        self.event, self.focus, self.finest = field.event, field.focus, field.finest
+        self.resemble(field)
 
     def has(self, name: str) -> bool:
         return name in ("drift", "backward_drift", "velocity", "score")
@@ -73,12 +73,8 @@ class Pushed(Field):
         return self.field.finite(name, float(self.clock.share(t)))
 
     def evaluate(self, x: Tensor, t: Time, name: str) -> Tensor:
-        if name in ("source", "target"):  # for the last step into an end
-            left = self.times[0 if name == "source" else -1] - t
-            return combine(
-                [1.0, left],
-                [x, self.evaluate(x, t, "drift" if name == "target" else "backward_drift")],
-            )
+        if name in ("source", "target"):
+            return self.extrapolated(x, t, name)
         push = self.field.evaluate(x, self.clock.share(t), name)
         if name == "score":
             return push

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
+from driftbridge import checks
 from driftbridge.errors import InputError
 from driftbridge.guidance import Conditional
 from driftbridge.marginals import Points
@@ -68,7 +69,7 @@ class Partner:
 
     def draw(self, clues: Tensor, generator: Generator) -> Tensor:
         """One y for each row of clues."""
-        z = (clues - self.centre) / self.scale
+        z = (clues.to(self.centre.device) - self.centre) / self.scale
         rest = self.rest.given(z.float()).sample(len(z), seed=generator)
         return self.mean + z @ self.slopes + self.spread * rest
 
@@ -83,8 +84,9 @@ class Partnered(Conditional):
 
     def __init__(self, field: Predictor, partners: Sequence[Partner], classes: int) -> None:
         super().__init__(field.interpolant, field.heads)
+        checks.count(classes, "classes", least=0, most=len(partners[0].centre))
         self.field, self.partners, self.classes = field, partners, classes
-        self.event, self.focus, self.finest = field.event, field.focus, field.finest
+        self.resemble(field)
 
     @classmethod
     def learn(
@@ -124,7 +126,7 @@ class Partnered(Conditional):
         if self.field.conditional and "context" not in given:
             raise InputError("This model needs a context: bind one with given(...).")
         clues = _clues(x, given.get("context"), self.classes)
-        return self.partners[end == "source"].draw(clues, generator).to(x.dtype).view(x.shape)
+        return self.partners[end == "source"].draw(clues, generator).to(x).view(x.shape)
 
 
 def _clues(x: Tensor, context: Tensor | None, classes: int) -> Tensor:

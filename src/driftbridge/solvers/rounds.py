@@ -7,10 +7,10 @@ import torch
 from torch import Generator
 
 from driftbridge.couplings import Coupling
-from driftbridge.examples import Recipe
 from driftbridge.numerics.tensors import is_image
 from driftbridge.preconditioning import Preconditioned
 from driftbridge.process import Process
+from driftbridge.regression import Recipe
 from driftbridge.solvers.matching import hold_out, match
 from driftbridge.solvers.nonlinear import Paths, Pushed
 from driftbridge.solvers.pairing import Ends, movement, recoupled

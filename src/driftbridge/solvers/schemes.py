@@ -46,8 +46,7 @@ class Scheme:
         reference, knots = self.reference, [self.times[0]]
         whole = reference.added(self.times[0], self.times[-1])
         for stop in self.times[1:]:
-            ticks = np.linspace(knots[-1], stop, 129).tolist()
-            clock = np.cumsum([0, *map(reference.added, ticks, ticks[1:])])
+            ticks, clock = reference.accumulated(knots[-1], stop, 128)
             count = max(1, round(steps * clock[-1] / whole))
             knots += [
                 *np.interp(np.linspace(0, clock[-1], count + 1), clock, ticks)[1:-1].tolist(),

@@ -53,6 +53,12 @@ def control(
     problem, reason = Problem.of(reference, cost, start, times), "The method was given."
     if method is not None:
         checks.choice(method, "method", METHODS)
+        if steps is not None and method not in LEARNED:
+            raise InputError(
+                f"method={method!r} trains nothing. Leave out steps, or give time_steps."
+            )
+        if (box is not None or shape is not None) and method != "grid":
+            raise InputError(f"box and shape are for the grid, not for method={method!r}.")
     if time_steps is not None:
         checks.count(time_steps, "time_steps", least=4, most=4 * MOST_STEPS)
     field: Field | None = None

@@ -99,8 +99,7 @@ def _smoothed(values: Tensor, lengths: Tensor) -> Tensor:
 
 
 def _knots(problem: Problem, steps: int, t: float) -> list[float]:
-    share = (problem.times[1] - t) / (problem.times[1] - problem.times[0])
-    return problem.knots(max(4, math.ceil(steps * share ** (2 / 3))), t)
+    return problem.knots(max(4, math.ceil(steps * float(1 - problem.share_at(t)))), t)
 
 
 def _repeated(x: Tensor, paths: int, knots: list[float]) -> Iterator[Tensor]:

@@ -19,19 +19,20 @@ Weights are tempered until half of the paths count, which keeps each round withi
 import copy
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
+from driftbridge import ranks
 from driftbridge.errors import InputError, warn
 from driftbridge.estimates import Weights
 from driftbridge.fields import Controlled
 from driftbridge.nn.mlp import Steering
 from driftbridge.numerics.random import as_integer, borrowed_global_state, normal_like, permutation
-from driftbridge.numerics.train import train
-from driftbridge.rollouts import CROWDING, Problem, Rollout
+from driftbridge.numerics.resuming import CONFER
+from driftbridge.numerics.train import Batches, train
+from driftbridge.rollouts import Problem, Rollout
 from driftbridge.solvers.steering.integral import estimated_value
 
 PATHS, GROUP, BATCH = 1024, 16, 1024
@@ -86,10 +87,7 @@ class Learned(Controlled):
 
     def clock(self, t: Any) -> Tensor:
         """Times as the network sees them: even over the steps."""
-        left = (self.times[1] - torch.as_tensor(t, dtype=torch.float64)) / (
-            self.times[1] - self.times[0]
-        )
-        return (1 - left.clamp(min=0) ** (1 / CROWDING)).float().to(self.centre.device)
+        return self.problem.share_at(t).float().to(self.centre.device)
 
     def run(self, inputs: Tensor, clock: Tensor) -> Tensor:
         """The control."""
@@ -144,25 +142,27 @@ class _Teacher:
     def __init__(self, field: Learned, adjoint: bool, weighted: bool, generator: Generator) -> None:
         self.field, self.problem, self.generator = field, field.problem, generator
         self.adjoint, self.weighted, self.share, self.beta = adjoint, weighted, 0.0, 1.0
+        self.in_step = ranks.size() > 1
         self.group = PATHS if self.problem.point else GROUP
 
     def teach(self, steps: int) -> dict[str, Any]:
         """Train, and report how it went."""
-        batches = self.batches()
+        batches = Batches(self.batches)
 
         def loss() -> Tensor:
             inputs, clock, target, weight = next(batches)
             return ((self.field.run(inputs, clock) - target).square() * weight).mean()
 
-        return asdict(
-            train(
-                self.field,
-                loss,
-                steps,
-                learning_rate=FEEDBACK_RATE if self.field.feedback else RATE,
-                description="Learning the control",
-            )
+        training = train(
+            self.field,
+            loss,
+            steps,
+            learning_rate=FEEDBACK_RATE if self.field.feedback else RATE,
+            description="Learning the control",
+            seed=self.generator,
+            batches=batches,
         )
+        return training.report(BATCH)
 
     def judge(self) -> float:
         """The effective share of paths, on steps so fine that it shows the control's own error."""
@@ -181,39 +181,37 @@ class _Teacher:
         )
 
     def batches(self) -> Iterator[tuple[Tensor, ...]]:
-        """Inputs, clocks, targets and weights, without end."""
+        """Inputs, clocks, targets and weights, from one round of paths."""
         field = self.field
-        while True:
-            with torch.no_grad():
-                # Jitter shows the network every time, and not only the knots.
-                shares = torch.arange(len(field.knots), dtype=torch.float64)
-                shares[1:-1] += (
-                    float(torch.rand((), generator=self.generator, device=self.generator.device))
-                    * 0.9
-                    - 0.45
-                )
-                knots = (
-                    field.times[1]
-                    - (field.times[1] - field.times[0]) * (1 - shares / shares[-1]) ** CROWDING
-                )
-                times = [field.times[0], *knots[1:].tolist()]
-                paths, weights = self._explore(times)
-                lengths = knots.diff().to(weights)[:, None, None]
-                targets, noise = self._targets(paths, weights, times, lengths)
-                # Late steps are short and their targets loud, but the last moments count too.
-                weight = (noise.mean() / (noise + 0.1 * noise.mean())).sqrt() / (
-                    noise.mean() + field.unit**2
-                ).sqrt()
-                clocks = field.clock(knots[:-1])[:, None, None]
-                rows = field.inputs(paths.states[:-1]), clocks, targets.float(), weight.float()
-                inputs, clock, target, weight = (
-                    r.expand(-1, PATHS, -1).flatten(0, 1) for r in rows
-                )
-            order = permutation(len(inputs), self.generator)
-            # A few survivors show little but their own noise, which more steps would only learn.
-            count = min(64, 4 + int(paths.cost.isfinite().sum()) // 8)
-            for chosen in order[: count * BATCH].split(BATCH):
-                yield inputs[chosen], clock[chosen, 0], target[chosen], weight[chosen]
+        with torch.no_grad():
+            # Jitter shows the network every time, and not only the knots.
+            shares = torch.arange(len(field.knots), dtype=torch.float64)
+            shares[1:-1] += (
+                float(torch.rand((), generator=self.generator, device=self.generator.device)) * 0.9
+                - 0.45
+            )
+            knots = self.problem.time_at(shares / shares[-1])
+            times = [field.times[0], *knots[1:].tolist()]
+            paths, weights = self._explore(times)
+            lengths = knots.diff().to(weights)[:, None, None]
+            targets, noise = self._targets(paths, weights, times, lengths)
+            # Late steps are short and their targets loud, but the last moments count too.
+            weight = (noise.mean() / (noise + 0.1 * noise.mean())).sqrt() / (
+                noise.mean() + field.unit**2
+            ).sqrt()
+            clocks = field.clock(knots[:-1])[:, None, None]
+            rows = field.inputs(paths.states[:-1]), clocks, targets.float(), weight.float()
+            inputs, clock, target, weight = (r.expand(-1, PATHS, -1).flatten(0, 1) for r in rows)
+        order = permutation(len(inputs), self.generator)
+        # A few survivors show little but their own noise, which more steps would only learn.
+        count = min(64, 4 + int(paths.cost.isfinite().sum()) // 8)
+        if self.in_step:  # processes can save only where all their rounds end
+            order, count = (
+                order[torch.arange(2 * CONFER * BATCH).to(order) % min(len(order), count * BATCH)],
+                2 * CONFER,
+            )
+        for chosen in order[: count * BATCH].split(BATCH):
+            yield inputs[chosen], clock[chosen, 0], target[chosen], weight[chosen]
 
     def _starts(self) -> Tensor:
         return self.problem.source.sample(PATHS // self.group, self.generator).repeat_interleave(

@@ -1,0 +1,125 @@
+"""Data too large to load. A flow reads it as it trains; a bridge takes an even sample of it."""
+
+import math
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from driftbridge.data import snapshots
+from driftbridge.data.formats import read_arrays
+from driftbridge.data.snapshots import Snapshots, labels_of
+from driftbridge.data.tables import Table, rows_of
+from driftbridge.errors import InputError
+from driftbridge.numerics.tensors import as_state
+from driftbridge.streams import Lazy, Stream, is_loader
+
+MOST_LOADED = 2**26
+"""Numbers of a memory-mapped array or an npy file that are read into memory."""
+BLOCK = 2**22
+
+
+def gather(
+    data: Any, target: Any, time: Any, columns: Any, label: Any, size: Any, **options: Any
+) -> Snapshots:
+    """`snapshots.gather`, for loaders and memory-mapped arrays too."""
+    large = [_as_large(each) for each in (data, target)]
+    if all(each is None for each in large):
+        return snapshots.gather(data, target, time, columns, label, size, **options)
+    if target is None and time is None:
+        return _for_flow(large[0], columns, label, size, options)
+    sides, notes = [data, target], []
+    for side, source in enumerate(large):
+        if isinstance(source, Stream):
+            if time is not None or label is not None or source.context is not None:
+                raise InputError("A bridge takes a loader of rows alone, without times or labels.")
+            sides[side], total = source.x, source.total
+        elif source is not None:
+            rows, total = _some(source, MOST_LOADED), len(source)
+            sides[side] = np.asarray(source[rows])
+            time, label = (_rows_of(each, rows, total, side) for each in (time, label))
+            options = {name: _rows_of(each, rows, total, side) for name, each in options.items()}
+        if source is not None and len(sides[side]) < total:
+            notes.append(f"a subsample of {len(sides[side]):,} of {total:,} rows was read.")
+    found = snapshots.gather(sides[0], sides[1], time, columns, label, size, **options)
+    return replace(found, notes=notes)
+
+
+def _as_large(data: Any) -> Any:
+    if is_loader(data):
+        return Stream(data)
+    if isinstance(data, str | os.PathLike):
+        path = Path(data).expanduser()
+        if path.suffix.lower() == ".npy" and path.is_file() and path.stat().st_size > MOST_LOADED:
+            data = read_arrays(path, mapped=True)[""]
+    return data if isinstance(data, np.memmap) and data.size > MOST_LOADED else None
+
+
+def _some(array: np.ndarray, values: int) -> np.ndarray:
+    """The same rows of any array of that length, so that pairs stay pairs."""
+    count = min(len(array), max(256, values // math.prod(array.shape[1:])))
+    return np.sort(np.random.default_rng(0).choice(len(array), count, replace=False))
+
+
+def _rows_of(value: Any, rows: np.ndarray, total: int, side: int) -> Any:
+    """An option with any values for each row of one side cut down to `rows`."""
+    if isinstance(value, Mapping):
+        return {name: _rows_of(each, rows, total, side) for name, each in value.items()}
+    if isinstance(value, tuple) and len(value) == 2:
+        return tuple(
+            rows_of(each, rows, total) if k == side else each for k, each in enumerate(value)
+        )
+    return value if side else rows_of(value, rows, total)
+
+
+def _for_flow(
+    source: Any, columns: Any, label: Any, size: Any, options: dict[str, Any]
+) -> Snapshots:
+    sample: Any
+    if isinstance(source, Stream):
+        if label is not None:
+            raise InputError("A loader brings its own labels, in batches of (rows, labels).")
+        sample, label, count = source.x, source.context, len(source.x)
+    else:
+        extremes, checksum = _extremes(source)
+        sample, count = np.concatenate([source[_some(source, BLOCK)], extremes]), len(source)
+    found = snapshots.gather(sample, None, None, columns, None, size, **options)
+    labels, contexts = labels_of(
+        [Table(pd.DataFrame(index=range(count)), "data", "array")], label, [[]]
+    )
+    # In their given order, since a sample's own would differ between runs and between processes.
+    active = found.schema.active if found.schema.image else found.schema.active.sort().values
+    schema = replace(found.schema, labels=labels, active=active)
+    places = schema.places or slice(None)
+
+    def encode(x: Tensor) -> Tensor:
+        return schema.encode(x.flatten(1)[:, places].double().numpy())
+
+    if isinstance(source, Stream):
+        source.adopt(lambda x, known: (encode(x), labels.bind(known) if labels else None))
+        streamed = Snapshots([source], [1.0], schema, {}, contexts)
+        note = (
+            f"trained on a stream; the figures here are of {count:,} of {source.total:,} rows seen."
+        )
+        # Its rows may be augmented at random, so only their count can be compared.
+        return replace(streamed, checksum=source.total, notes=[note]) if source.refill else streamed
+    return Snapshots([Lazy(source, convert=encode)], [1.0], schema, {}, contexts, checksum=checksum)
+
+
+def _extremes(array: np.ndarray) -> tuple[np.ndarray, int]:
+    """Each column's range, so that a rare value is not taken for a constant; and a checksum."""
+    ends, checksum, size = list[Any](), 0, max(1, BLOCK // math.prod(array.shape[1:]))
+    for first in range(0, len(array), size):
+        block = np.ascontiguousarray(array[first : first + size])
+        checksum = zlib.crc32(block.data, checksum)
+        ends = [np.min([block.min(0), *ends], 0), np.max([block.max(0), *ends], 0)]
+        if not as_state(np.stack(ends)).isfinite().all():
+            Lazy(array)[torch.arange(first, first + len(block))]  # which names the row
+    return np.stack(ends), checksum

@@ -1,0 +1,175 @@
+"""`Fitted`: the parts of a model, and the steps between the user's rows and its states."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Generator, Tensor
+
+from driftbridge import checks
+from driftbridge.courses.bends import Bend
+from driftbridge.courses.growth import Growth
+from driftbridge.data.atlas import Atlas
+from driftbridge.data.embedding import Embedding
+from driftbridge.data.images import ImageFolder
+from driftbridge.data.schema import Schema, is_single, refill
+from driftbridge.data.series import is_series, read_course
+from driftbridge.data.snapshots import is_folder, times_of
+from driftbridge.data.tables import Table, read
+from driftbridge.errors import InputError, warn
+from driftbridge.guidance import Given
+from driftbridge.marginals import Labelled, Points
+from driftbridge.model.report import Report
+from driftbridge.numerics.random import resample
+from driftbridge.numerics.tensors import span_at
+from driftbridge.process import MOST_VALUES, Process
+
+
+class Fitted:
+    """What `Model`'s methods are built from. `Model` lists the attributes that are for users."""
+
+    def __init__(
+        self,
+        process: Process,
+        schema: Schema,
+        report: Report,
+        bend: Bend | None = None,
+        grown: Growth | None = None,
+        atlas: Atlas | None = None,
+        observed: dict[float, Tensor] | None = None,
+        made: dict[float, Tensor] | None = None,
+    ) -> None:
+        self.process, self.schema, self.report = process, schema, report
+        self.bend, self.grown, self.atlas = bend, grown, atlas
+        self.times, self.observed, self.made = process.times, observed or {}, made or {}
+        self.memo: dict[str, Any] = {}  # for what is costly to work out again
+
+    def read(self, rows: Any) -> Table:
+        """Rows in any form as a table. A folder of images is read at the model's size."""
+        schema = self.schema
+        if is_series(rows):
+            table, _ = read_course(
+                rows,
+                schema.time,
+                "rows",
+                schema.columns if schema.kind == "frame" else None,
+                strict=False,
+            )
+        elif not is_folder(rows) or schema.image is None:
+            table = read(rows, "rows")
+        else:
+            return self._images(rows)
+        return self.embedding().apply(table) if table.parts and not table.measured else table
+
+    def embedding(self) -> Embedding:
+        """How cells get the model's features; for a model of a table, by their genes' names."""
+        if self.schema.embedding is None and self.schema.columns is None:
+            raise InputError("This model's features have no names, so it cannot read an AnnData.")
+        return self.schema.embedding or Embedding(
+            self.schema.columns or [], genes=self.schema.columns
+        )
+
+    def conditioned(self, table: Table) -> Process:
+        """The process for these rows: with the given label, or their own, or none."""
+        names = self.schema.labels and self.schema.labels.columns
+        if not self.schema.labels or not names or self.is_given:
+            return self.process
+        if not self.schema.has(table, names[0]):
+            return self.process
+        side, _, _ = table.side(names[0] if len(names) == 1 else names, "label")
+        return self.process.given(self.schema.labels.read(side))
+
+    def moment(self, value: Any, name: str, default: float | None = None) -> float:
+        """A time in any form as a number within the span."""
+        return self.process.moment(
+            default if value is None else self.schema.clock.read(value, name), name
+        )
+
+    def starts(self, table: Table, start: Any, default: int = 0) -> np.ndarray:
+        """The time at which each row is: `start`, or its own, or else `times[default]`."""
+        given = np.full(len(table.frame), self.moment(start, "start", self.times[default]))
+        if self.schema.time is None or not self.schema.has(table, self.schema.time):
+            return given
+        side, _, _ = table.side(self.schema.time, "time")
+        column = side.frame.iloc[:, 0]
+        if start is not None and column.isna().all():
+            return given
+        times, clock, *_ = times_of(table, self.schema.time, self.schema.clock)
+        own = self.schema.clock.adopt(times, clock, f"{table.name}, column {column.name!r},")
+        if start is None:
+            for t in np.unique(own):
+                self.process.moment(t, f"{side.where(int(np.argmax(own == t)), 0)}: the time")
+            return own
+        if differ := int((np.abs(own - given) > 1e-6 * (self.times[-1] - self.times[0])).sum()):
+            warn(
+                f"Column {self.schema.time!r} puts {differ:,} of the rows at another time than "
+                f"{given[0]:g}, where they were started as asked."
+            )
+        return given
+
+    def population(self, n: int, generator: Generator, at: float | None = None) -> Process:
+        """The process for n new rows at time `at`. With no label given, each row draws its own.
+
+        Classes come as often as they did: in a bridge, between the shares of the nearest snapshots.
+        """
+        labels, process = self.schema.labels, self.process
+        at = self.times[-1] if at is None else at
+        if self.grown is not None:  # by then, rows have done only a share of their growing
+            done = ((at - np.array(self.times[:-1])) / np.diff(self.times)).clip(0, 1).tolist()
+            grown = zip(process.source, done, strict=True)
+            sources = [Points(rows.x, rows.weights**share) for rows, share in grown]
+            return Process(process.field, sources, process.report)
+        if labels is None or self.is_given:
+            return process
+        n = checks.count(n, "n", most=MOST_VALUES // 8)
+        if labels.counts is None:
+            source = process.sources[span_at(self.times, at, arriving=True)]
+            if not isinstance(source, Labelled):
+                return process
+            return process.given(source.context[resample(source.points.weights, n, generator)])
+        counts = np.array(self.report.get("classes") or [labels.counts] * len(self.times))
+        shares = [np.interp(at, self.times, each) for each in (counts / counts.sum(1)[:, None]).T]
+        return process.given(resample(torch.tensor(shares), n, generator))
+
+    def carry(self, process: Process, x: Tensor, times: Sequence[float], **options: Any) -> Tensor:
+        """Paths `(time, row, *event)` of states under `process`, with the model's bend."""
+        if self.bend is None:
+            return process.paths(x, times, **options)
+        states = process.paths(self.bend.undo(x, times[0]), times, **options)
+        return torch.stack([x, *map(self.bend, states[1:], times[1:])])
+
+    def _images(self, rows: Any) -> Table:
+        folder = ImageFolder(Path(rows).expanduser(), shape=self.schema.image)
+        values = self.schema.decode(folder[torch.arange(len(folder))])
+        table = read(values.reshape(-1, *self.schema.event).astype(np.float32), str(rows))
+        table.beside = {"file": np.array([name.as_posix() for name in folder.names])}
+        if folder.labels and self.schema.labels and self.schema.labels.columns:
+            table.beside[self.schema.labels.columns[0]] = np.array(folder.labels)
+        return table
+
+    def _moved(self, table: Table, places: list[int], values: np.ndarray, t: float) -> pd.DataFrame:
+        frame = refill(table, places, values)
+        if (place := self.schema.time_place(table)) is not None:
+            frame.isetitem(
+                place, np.full(len(frame), t, np.float32 if is_single(table, [place]) else float)
+            )
+        return frame
+
+    def _like(self, rows: Any, table: Table, frame: pd.DataFrame) -> Any:
+        """A frame of results as the kind of thing that `rows` was."""
+        if table.kind in ("frame", "cells"):
+            return self.embedding().wrap(frame) if table.kind == "cells" else frame
+        values = frame.to_numpy(copy=True).reshape(len(frame), *table.event or ())
+        return torch.from_numpy(values).to(rows.device) if isinstance(rows, Tensor) else values
+
+    def states(self, table: Table) -> Tensor:
+        """A table's rows as states of the process."""
+        return self.schema.encode(table.numbers(self.schema.locate(table)))
+
+    @property
+    def is_given(self) -> bool:
+        """Whether a label is bound."""
+        return isinstance(self.process.pieces[0], Given)

@@ -1,0 +1,107 @@
+"""How well a process matches the data at each observed time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from driftbridge.courses.growth import Growth
+from driftbridge.data.snapshots import Snapshots
+from driftbridge.errors import InputError
+from driftbridge.metrics import energy_distance, energy_floor
+from driftbridge.numerics.linalg import centred
+from driftbridge.numerics.random import resample, subsample
+from driftbridge.process import Process
+
+SCORED = 1000
+"""Rows of each snapshot that are scored and drawn."""
+
+Arrivals = dict[float, tuple[float, Tensor, Tensor]]
+
+
+def scored(
+    process: Process,
+    clouds: Sequence[Any],
+    snapshots: Snapshots,
+    growth: Growth | None,
+    generator: Generator,
+) -> tuple[dict[float, Tensor], dict[float, Tensor], list[dict[str, Any]]]:
+    """Some observed rows at each time, the model's own, and how well they match."""
+    times, contexts = snapshots.times, snapshots.contexts
+    count = max(64, min(SCORED, 2**18 // len(snapshots.schema.active)))
+    some = [subsample(torch.arange(x.shape[0]), count, generator) for x in clouds]
+    shown = {t: x[rows] for t, x, rows in zip(times, clouds, some, strict=True)}
+    observed = dict(shown)
+    if growth is not None:  # traced back, the second snapshot is the first as it multiplied
+        grown = resample(growth.factor(clouds[0], *times[:2]), len(some[0]), generator)
+        observed[times[0]] = clouds[0][grown]
+    known = contexts and {t: c[rows] for t, c, rows in zip(times, contexts, some, strict=True)}
+    arrived = arrivals(process, observed, generator, count, known or None)
+    return shown, {t: found[2] for t, found in arrived.items()}, score_marginals(observed, arrived)
+
+
+def arrivals(
+    process: Process,
+    observed: dict[float, Tensor],
+    generator: Generator,
+    n: int = SCORED,
+    contexts: dict[float, Tensor] | None = None,
+) -> Arrivals:
+    """For each observed time: the time that the model's rows came from, and their two positions.
+
+    They come from the time before, or backward from the second snapshot to the first.
+    """
+    found = {}
+    for t in observed:
+        if t not in process.times or (t == process.times[0] and process.times[1] not in observed):
+            raise InputError(f"Give data at the times {process.times}, or at all but the first.")
+        index = process.times.index(t)
+        start = process.times[index - 1 if index else 1]
+        source, bound = process.sources[index - 1] if index else None, process
+        if contexts is not None:  # those of the rows to be matched, or for a first time, its own
+            context = contexts[t if index else start]
+            bound = process.given(context[torch.arange(n) % len(context)] if index else context)
+            source = bound.sources[index - 1] if index else None
+        x = observed[start] if source is None else source.sample(n, generator).cpu()
+        found[t] = start, x, bound.transport(x, start, t, seed=generator)
+    return found
+
+
+def score_marginals(observed: dict[float, Tensor], arrived: Arrivals) -> list[dict[str, Any]]:
+    """The energy distance at each observed time, with columns standardised so that all count."""
+    pooled = torch.cat(list(observed.values()))
+    variances = centred(pooled).square().mean(0)
+    scale = (
+        variances if pooled.ndim == 2 else variances.mean().expand_as(variances)
+    ).sqrt()  # pixels share one
+    scale = (
+        torch.where(scale > 1e-12 * pooled.flatten(1).abs().amax(0), scale, torch.inf)
+        * len(scale) ** 0.5
+    )
+    scores = []
+    for t, (start, before, after) in arrived.items():
+        data, before, after = (x.flatten(1) / scale for x in (observed[t], before, after))
+        distance = energy_distance(after, data)
+        independent = min(len(after), len(observed.get(start, after)))
+        floor = energy_floor(data, independent)
+        # Among many columns, the energy distance overlooks one with the wrong shape.
+        levels = (torch.arange(SCORED) + 0.5) / SCORED
+        ours, theirs = (x.sort(0).values[(levels * len(x)).long()] for x in (after, data))
+        # A column that is nearly always one value has no shape for a smooth model to match.
+        shaped = (theirs == theirs[SCORED // 2]).double().mean(0) < 0.9
+        column = float(((ours - theirs).abs().mean(0) * shaped).max()) * len(scale) ** 0.5
+        chance = (1 / len(data) + 1 / independent) ** 0.5
+        scores.append(
+            {
+                "time": t,
+                "from": start,
+                "unmoved": energy_distance(before, data),
+                "distance": distance,
+                "floor": floor,
+                "column": column,
+                # 0.02 is the distance that a shift by a fifth of a deviation makes.
+                "matched": distance <= 3 * floor + 0.02 and column <= 3 * chance + 0.2,
+            }
+        )
+    return scores
