@@ -101,15 +101,16 @@ def test_a_bump_that_only_the_optimal_paths_meet_is_not_taken_for_a_quadratic():
 
 
 @pytest.mark.parametrize(
-    ("method", "tolerance"), [("adjoint", 0.05), ("weighted", 0.2), ("neural", 0.05)]
+    ("method", "steps", "tolerance"),
+    [("adjoint", 1200, 0.05), ("weighted", 800, 0.2), ("neural", 800, 0.05)],
 )
-def test_each_network_learns_the_regulator_from_a_spread_of_starts(method, tolerance):
+def test_each_network_learns_the_regulator_from_a_spread_of_starts(method, steps, tolerance):
     reference, start = (
         db.Diffusion(SPRING.function, [[0.8, 0.3], [0, 0.6]]),
         db.Normal([0.5, 0], 0.5),
     )
     exact = db.solvers.control(reference, BOWL, start)
-    steer = db.solvers.control(reference, BOWL, start, method=method, steps=800, seed=0)
+    steer = db.solvers.control(reference, BOWL, start, method=method, steps=steps, seed=0)
     x = exact.sample(500, 0.5, seed=0)
     assert relative(steer.control(x, 0.5), exact.control(x, 0.5)) < tolerance
     assert (steer.value(x[:4], 0.5) - exact.value(x[:4], 0.5)).abs().max() < 0.03

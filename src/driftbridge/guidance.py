@@ -74,7 +74,7 @@ class Given(Interpolated):
         if not self.context.isfinite().all():
             raise InputError("The context must be finite.")
         if self.guidance != 1:
-            field.check_guidance()
+            self.null_context = field.check_guidance().to(self.context.device)
         self.learned = (
             field.guided is not None and field.guided[0] <= self.guidance <= field.guided[1]
         )
@@ -106,7 +106,7 @@ class Given(Interpolated):
         if not isinstance(w, Tensor) and w == 1:
             return self.field.predict(x, t, names, context=context, **given)
         # One call on twice the batch.
-        both = torch.cat([self.field.check_guidance().to(context).expand_as(context), context])
+        both = torch.cat([self.null_context.to(context).expand_as(context), context])
         twice = t.repeat(2) if isinstance(t, Tensor) else t
         values = self.field.predict(torch.cat([x, x]), twice, names, context=both)
         halves = {name: values[name].chunk(2) for name in names}

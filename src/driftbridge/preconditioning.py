@@ -11,7 +11,7 @@ from driftbridge.interpolants import Interpolant
 from driftbridge.marginals import Normal
 from driftbridge.nn import MLP
 from driftbridge.numerics.linalg import centred, covariance
-from driftbridge.numerics.tensors import Time, combine, per_row
+from driftbridge.numerics.tensors import Time, combine, on_device, per_row
 from driftbridge.predictors import Predictor
 from driftbridge.regression import Examples
 
@@ -223,7 +223,7 @@ class Preconditioned(Predictor):
         return (hats[:, :, None] * inputs[:, None]).flatten(1) @ self.mixing.flatten(0, 1)
 
     def clock(self, t: Time, x: Tensor) -> Tensor:
-        return torch.as_tensor(self.unwarp(t, self.focus), dtype=torch.float64, device=x.device)
+        return on_device(self.unwarp(t, self.focus), x.device)
 
     def ends(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         return self._enter(pairs.x0, self.means[0]), self._enter(pairs.x1, self.means[1])
@@ -317,7 +317,9 @@ class Preconditioned(Predictor):
         def mix(*weights: Time) -> Tensor:
             if isinstance(t, Tensor):
                 return torch.stack([weight + 0 * t for weight in weights], 1) @ terms
-            return terms.new_tensor([weights]) @ terms
+            if terms.is_cpu:
+                return terms.new_tensor([weights]) @ terms
+            return combine(weights, list(terms))[None]  # with nothing to copy to the device
 
         variance, fits = mix(a * a, b * b, 2 * a * b, 0, v), []
         for name in names:

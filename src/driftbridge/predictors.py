@@ -12,7 +12,7 @@ from driftbridge.guidance import Conditional
 from driftbridge.interpolants import Interpolant, Line, quantity
 from driftbridge.marginals import Normal
 from driftbridge.nn.network import Network
-from driftbridge.numerics.tensors import Time, as_context, per_row
+from driftbridge.numerics.tensors import Time, as_context, on_device, per_row
 
 
 class Predictor(Conditional):
@@ -116,7 +116,7 @@ class Predictor(Conditional):
         precise = torch.promote_types(dtype, torch.float32)
 
         def column(value: Time) -> Tensor:
-            return torch.as_tensor(value, dtype=precise).to(device).expand(len(inputs))
+            return on_device(value, inputs.device).to(precise).to(device).expand(len(inputs))
 
         arguments, named = [inputs.to(dtype).to(device), column(clock)], {}
         if context is None and (
@@ -143,7 +143,7 @@ class Predictor(Conditional):
     def clock(self, t: Time, x: Tensor) -> Tensor:
         """The time as the network sees it."""
         share = (t - self.times[0]) / (self.times[1] - self.times[0])
-        return torch.as_tensor(share, dtype=torch.float64, device=x.device)
+        return on_device(share, x.device)
 
     def ends(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         """The pairs, in the coordinates that `regression` works in."""

@@ -46,6 +46,8 @@ class Atlas:
     ) -> "Atlas":
         """`annotations` has a row for each of the clouds', end to end."""
         most = min(ANNOTATED if annotations.shape[1] else PLAIN, 2**22 // clouds[0][0].numel())
+        if not annotations.shape[1]:
+            annotations = pd.DataFrame(index=range(sum(map(len, clouds))))
         blank = annotations.apply(lambda column: column.astype(str).str.fullmatch(_MISSING))
         annotations, counts = annotations.mask(blank), [len(x) for x in clouds]
         some = []

@@ -48,7 +48,7 @@ class Saver:
         before = {name: value.clone() for name, value in self.run.module.state_dict().items()}
         self.name = journal.next("training")
         loss = self.first_loss().detach().cpu().float().reshape(())
-        sizes = [value.cpu().float().norm() for value in before.values()]
+        sizes = [value.cpu().float().nan_to_num(0, 0, 0).norm() for value in before.values()]
         self.mark = [
             *self.settings,
             *ranks.agreed(torch.stack([loss, *sizes]).nan_to_num()).tolist(),

@@ -140,6 +140,11 @@ def as_span(times: Any) -> tuple[float, float]:
     return values[0], values[1]
 
 
+def on_device(t: Time, device: torch.device) -> Tensor:
+    """A time as a float64 tensor. It is filled in there, since a copy would wait for the device."""
+    return t if isinstance(t, Tensor) else torch.full((), t, dtype=torch.float64, device=device)
+
+
 def span_at(times: Sequence[float], t: float, arriving: bool = False) -> int:
     """Which span between rising times holds t. A knot starts a span, or if `arriving`, ends one."""
     return (bisect_left if arriving else bisect_right)(times[1:-1], t)

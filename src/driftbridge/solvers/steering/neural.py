@@ -42,6 +42,7 @@ RATE, FEEDBACK_RATE, FEEDBACK_GAIN = 5e-3, 3e-3, 60.0
 SHARE, FAR = 0.5, 0.2
 GOOD_ESS, POOR_ESS = 0.5, 0.01
 HEATS = (1, 1.5, 0.6, 2.2, 0.35, 3.3, 0.2, 5, 8)
+MOST_GROWTH, RETREATS = 5.0, 4
 LEAST_ALIVE = 0.01
 VALUE_PATHS = 1024
 
@@ -51,6 +52,8 @@ class Learned(Controlled):
 
     centre: Tensor
     scale: Tensor
+    last_size: Tensor  # of the control in the last round; buffers, so that checkpoints hold them
+    last_weights: Tensor
 
     def __init__(self, problem: Problem, steps: int, smooth: bool, generator: Generator) -> None:
         super().__init__(problem.reference, problem.times, [problem.size])
@@ -73,6 +76,10 @@ class Learned(Controlled):
                 128 if problem.size <= 64 else 256,
                 FEEDBACK_GAIN if self.feedback else 1,
             ).to(free.device)
+        self.register_buffer("last_size", free.new_tensor(math.inf))
+        self.register_buffer(
+            "last_weights", torch.nn.utils.parameters_to_vector(self.network.parameters()).detach()
+        )
         # With a noise matrix the network gives the slope of −V, which the noise then gathers.
         self.unit = (problem.times[1] - problem.times[0]) ** -0.5
         self.gains = (
@@ -192,7 +199,7 @@ class _Teacher:
             )
             knots = self.problem.time_at(shares / shares[-1])
             times = [field.times[0], *knots[1:].tolist()]
-            paths, weights = self._explore(times)
+            paths, weights = self._restrained(times)
             lengths = knots.diff().to(weights)[:, None, None]
             targets, noise = self._targets(paths, weights, times, lengths)
             # Late steps are short and their targets loud, but the last moments count too.
@@ -217,6 +224,26 @@ class _Teacher:
         return self.problem.source.sample(PATHS // self.group, self.generator).repeat_interleave(
             self.group, 0
         )
+
+    def _restrained(self, times: list[float]) -> tuple[Rollout, Tensor]:
+        """`_explore`, after taking back enough of a round that blew the control up.
+
+        A short round on a few survivors can end in mid-swing, and recovering takes many more.
+        """
+        field, live = self.field, list(self.field.network.parameters())
+        for tries in range(RETREATS, -1, -1):
+            paths, weights = self._explore(times)
+            size = torch.stack(paths.controls).square().mean().sqrt()
+            # One process must not change the weights that all share.
+            if size <= MOST_GROWTH * (field.last_size + field.unit) or not tries or self.in_step:
+                break
+            for weight, before in zip(
+                live, field.last_weights.split([w.numel() for w in live]), strict=True
+            ):
+                weight.lerp_(before.view_as(weight), 0.5)
+        field.last_size.copy_(size)
+        field.last_weights.copy_(torch.nn.utils.parameters_to_vector(live))
+        return paths, weights
 
     def _explore(self, times: list[float]) -> tuple[Rollout, Tensor]:
         """Paths of which enough have a finite cost, and their weights, with a mean of 1.
