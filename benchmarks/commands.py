@@ -20,7 +20,7 @@ FLOORS = {
 LINES = {
     "--help": None,
     "fit cells.csv --time day -o course": None,
-    "fit cells.csv -o flow": None,
+    "fit cells.csv --columns maturity,fate -o flow": None,
     "validate cells.csv --time day": None,
     "sample course --at 3 -n 1 -o one.csv": "start",
     "sample course --at 3 -n 500000 -o rows.csv": "write",

@@ -26,7 +26,10 @@ def work():
         db.solvers.flow(images, steps=5, seed=0)
         flow, training = timed(lambda: db.solvers.flow(images, steps=400, seed=0))
         _, sampling = timed(lambda: flow.sample(500, seed=0))
-        plan, pairing = timed(lambda: db.sinkhorn(x, y, 0.005 * mean_cost(x, y), memory=0))
+        runs = [
+            timed(lambda: db.sinkhorn(x, y, 0.005 * mean_cost(x, y), memory=0)) for _ in range(3)
+        ]
+        plan, pairing = min(runs, key=lambda each: each[1])
     if os.environ["RANK"] == "0":
         duals = ((plan.g - plan.g.mean()) / plan.epsilon).tolist()
         print(

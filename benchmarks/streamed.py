@@ -1,7 +1,8 @@
 """Sinkhorn when the kernel is never kept, beside the bare product and POT's lazy solver.
 
 The bare product is x·y′ in float32 blocks into one buffer, by the faster of torch's two libraries
-and at the best of three block sizes. POT is told how many iterations it needs.
+and at the best of three block sizes. POT is told how many iterations it needs, and is given up once
+it has taken 15 times as long.
 """
 
 import ot

@@ -150,6 +150,7 @@ def refill(table: Table, places: list[int], values: np.ndarray) -> pd.DataFrame:
         values.astype(np.float32) if is_single(table, places) else values, copy=False
     )
     others = sorted(set(range(width)) - set(places))
-    joined = pd.concat([new, frame.iloc[:, others].reset_index(drop=True)], axis=1)
+    rest = [frame.iloc[:, others].reset_index(drop=True)] if others else []
+    joined = pd.concat([new, *rest], axis=1)
     joined = joined.iloc[:, np.argsort(places + others)].set_axis(frame.columns, axis=1)
     return joined if table.from_text else joined.set_axis(frame.index)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -147,9 +148,10 @@ def match(
     if held is not None:
         count, index = len(held), torch.arange(len(held), device=generator.device)
         batch = taught(held, index.repeat_interleave(max(1, _checked(field, coupling) // count)))
-        held_out = lambda: squared_errors(field, batch).view(count, -1).mean(1)  # noqa: E731
         if isinstance(field, Preconditioned) and not spatial:
             held_out = partial(field.calibrate, batch, count)
+        else:  # in this context, since `train` calls it as each process's own work
+            held_out = partial(copy_context().run, _errors, field, batch, count)
 
     def several() -> Iterator[Examples]:
         # Many batches are prepared at once, which spreads the cost of the small steps.
@@ -167,6 +169,15 @@ def match(
     batches, steps = Batches(several), budget(max(_sizes(coupling))) if steps is None else steps
     report = optimise(field, coupling, loss, steps, generator, held_out, pace, batches)
     return report | {"held_out_rows": 0 if held is None else len(held)}
+
+
+def _errors(field: Predictor, batch: Examples, rows: int) -> Tensor:
+    """The mean error of each of the rows that a batch repeats. Processes each take a share."""
+    errors, own = batch.truth.new_zeros(len(batch.truth)), ranks.share(len(batch.truth))
+    if own.start < own.stop:
+        part = Examples._make(None if each is None else each[own] for each in batch)
+        errors[own] = squared_errors(field, part).mean(1)
+    return ranks.summed(errors).view(rows, -1).mean(1)
 
 
 def optimise(
