@@ -49,6 +49,22 @@ def test_the_components_are_scikit_learns_on_normalised_counts(model):
     assert "log(1 + counts" in str(model.report)
 
 
+def test_by_default_no_component_is_the_noise_of_the_cells_at_hand():
+    random = np.random.default_rng(0)
+    loadings = random.normal(0, 0.3, (6, 400))
+    seen, new = (
+        anndata.AnnData(
+            random.normal(size=(900, 6)) @ loadings + random.normal(size=(900, 400)),
+            pd.DataFrame({"day": np.arange(900) % 2}, np.arange(900).astype(str)),
+        )
+        for _ in range(2)
+    )
+    model = db.fit(seen, time="day", method="gaussian")
+    own, other = (model.annotate(each, copy=True).obsm["X_driftbridge"] for each in (seen, new))
+    assert 6 <= own.shape[1] <= 10
+    assert other.var(0).sum() == pytest.approx(own.var(0).sum(), rel=0.15)
+
+
 @pytest.mark.parametrize("form", ["csr", "csc", "dense", "layer", "one file a day"])
 def test_every_storage_gives_the_same_model_block_by_block(model, form, tmp_path, monkeypatch):
     monkeypatch.setattr("driftbridge.data.cells.BLOCK_VALUES", 80 * 70)

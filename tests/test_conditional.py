@@ -249,3 +249,24 @@ def test_every_kind_of_flow_saves_and_loads(options, tmp_path):
     if "drop" in options:
         with pytest.raises(db.InputError, match="without label dropout"):
             loaded.given(1, guidance=2)
+
+
+def test_the_solver_guides_a_network_of_ones_own():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shifts = torch.nn.Embedding(3, 4)
+            self.layers = torch.nn.Sequential(
+                torch.nn.Linear(6, 32), torch.nn.SiLU(), torch.nn.Linear(32, 1)
+            )
+
+        def forward(self, x, t, label):
+            return self.layers(torch.cat([x, t[:, None], self.shifts(label)], 1))
+
+    labels = torch.arange(2000) % 2
+    flow = db.solvers.flow(
+        torch.randn(2000) + 2 * labels, context=labels, network=Net(), null=2, steps=500
+    )
+    plain, guided = (float(flow.given(1, w).sample(2000).mean()) for w in (1, 3))
+    assert plain == pytest.approx(2, abs=0.2)
+    assert guided > plain + 0.5

@@ -120,3 +120,12 @@ def test_one_head_gives_no_score(path, have):
     x = torch.ones(2, 1)
     with pytest.raises(db.MissingQuantityError, match="score does not follow"):
         path.convert("score", x, 0.5, **{have: x})
+
+
+@pytest.mark.parametrize("reference", [db.Brownian(0.8), db.OrnsteinUhlenbeck(0.7, 0.8)])
+def test_the_velocity_is_the_slope_of_the_path_with_its_noise_held(reference):
+    path, (x0, x1) = db.Pinned(reference, (1, 3)), torch.randn(2, 5, 2, dtype=torch.float64)
+    (before,), (after,) = (path.draw(x0, x1, t, seed=0) for t in (1.4 - 1e-5, 1.4 + 1e-5))
+    assert torch.allclose(
+        path.draw(x0, x1, 1.4, ["velocity"], seed=0)[1], (after - before) / 2e-5, atol=1e-6
+    )

@@ -107,6 +107,20 @@ def test_under_growth_no_fate_or_coupling_crosses_branches():
     assert plan[before[:, None] != after].sum() < 0.01
 
 
+@pytest.mark.parametrize("sigma", [None, 0.5])
+def test_a_fate_counts_descendants_so_later_growth_weighs(sigma):
+    def split(t, n, random):
+        """All start as one, split evenly, and then the upper branch outgrows the lower."""
+        upper = np.arange(n) < n * (0.8 if t == 2 else 0.5)
+        centres = np.c_[np.zeros(n), np.where(upper, 2, -2) * min(t, 1)]
+        return random.normal(centres, [0.3, 0.3 if t else 0.002])
+
+    data = course(split, range(3)).assign(kind=lambda rows: np.where(rows.y > 0, "up", "down"))
+    model = db.fit(data, time="day", growth=True, sigma=sigma, **QUICK)
+    found = model.fates(data[data.day == 0][:20], draws=400, seed=0)
+    assert found.up.mean() == pytest.approx(0.8, abs=0.06)
+
+
 def test_two_tables_and_arrays_have_fates_too(data):
     first, last = (data[data.day == t] for t in (0, 3))
     keep = {"kind": (None, last.kind.values)}

@@ -74,7 +74,7 @@ class Predictor(Conditional):
                 else "The pairs have a context, but the network takes none. Give it classes=."
             )
         if drop and pairs.context is not None and self.null is None:
-            raise InputError("drop needs a context that means 'none': pass null= to db.Predictor.")
+            raise InputError("drop needs a context that means 'none': pass null= with the network.")
         if self.guided is not None and not drop:
             raise InputError("Learning guidance needs the unconditional field too: pass drop=0.1.")
         self.noise = pairs.noise if self.dropped is None or self.noise == pairs.noise else None

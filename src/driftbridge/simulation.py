@@ -31,6 +31,8 @@ EVALUATIONS = 64
 """Of the field, by default, when a fixed-step method crosses a whole span."""
 
 IMAGE_STEPS, JUMPS = 24, 4
+LEAST_MULTISTEP = 8
+"""Over fewer steps, extrapolating a guided field errs two or three times as much as Euler does."""
 CROWDING = 1.5
 
 MARGIN = 1e-3
@@ -46,7 +48,8 @@ class Options:
 
     Attributes:
         method: As for `integrate`. Left out, a solved bridge is drawn exactly, a MeanFlow jumps,
-            anything noisy takes Heun steps, images take multistep ones and the rest adaptive.
+            anything noisy takes Heun steps, images take multistep ones (Euler's if under 8),
+            and the rest adaptive.
         steps: A count for each piece of a chain, or the very times to step through.
         tol: For the adaptive method.
         noise: For a flow from Gaussian noise, w ≥ 0 in dX = (velocity + (w/2)·score) dt + √w dB,
@@ -92,7 +95,8 @@ def simulate(
     if jumping:
         method, steps = "euler", JUMPS if steps is None else steps
     elif free and x.ndim >= 4 and not noisy:
-        method, steps = "multistep", IMAGE_STEPS if steps is None else steps
+        steps = IMAGE_STEPS if steps is None else steps
+        method = "multistep" if checks.count(steps, "steps") >= LEAST_MULTISTEP else "euler"
     elif method is None and field.cell:  # a kink at every cell would stall adaptive steps
         method = "heun"
     method = choose_method(method, steps, noisy=noisy or bool(options.noise))

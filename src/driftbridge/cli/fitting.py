@@ -78,7 +78,7 @@ Embedding = Annotated[
 ]
 Components = Annotated[
     int | None,
-    typer.Option(min=1, metavar="N", help="For h5ad, how many components.  [default: 50]"),
+    typer.Option(min=1, metavar="N", help="For h5ad, how many components.  [default: up to 50]"),
 ]
 Method = Annotated[
     str | None,

@@ -16,9 +16,10 @@ from driftbridge.data.names import key
 from driftbridge.data.tables import Table
 from driftbridge.errors import InputError
 
-COMPONENTS = 50
+COMPONENTS, LEAST_COMPONENTS = 50, 2
 MOST_GENES = 2000
 """That enter the principal components: those that vary most."""
+FIFTH, KEPT, ABOVE = 5, 0.8, 1.25
 OWN_KEY = "X_driftbridge"
 
 
@@ -80,7 +81,7 @@ class Embedding:
         if components is None and len(genes) <= COMPONENTS:
             return cls(genes, None, name, genes)
         found = cls([], OWN_KEY, name, genes)._scaled(parts)
-        return found._principal(parts, components or COMPONENTS)._regressed(parts)
+        return found._principal(parts, components)._regressed(parts)
 
     def apply(self, table: Table) -> Table:
         """A table of cells with its coordinates as the last columns, and as its features."""
@@ -180,7 +181,7 @@ class Embedding:
     def _scaled(self, parts: Sequence[Part]) -> "Embedding":
         return replace(self, total=self._counts(parts))
 
-    def _principal(self, parts: Sequence[Part], components: int) -> "Embedding":
+    def _principal(self, parts: Sequence[Part], components: int | None) -> "Embedding":
         rows, sums, squares = 0, 0.0, 0.0
         for block in self._blocks(parts):
             squared = block.power(2) if hasattr(block, "nnz") else block**2
@@ -192,11 +193,14 @@ class Embedding:
         mean = np.asarray(sums).ravel() / rows
         variances = np.asarray(squares).ravel() / rows - mean**2
         used = np.sort(np.argsort(-variances, kind="stable")[:MOST_GENES])
-        spread = torch.zeros(len(used), len(used), dtype=torch.float64)
+        spreads, first = torch.zeros(2, len(used), len(used), dtype=torch.float64), 0
         for block in self._blocks(parts):
             centred = torch.from_numpy(_dense(block[:, used]) - mean[used]).float()
-            spread += centred.T @ centred
-        sizes, vectors = (each.flip(-1) for each in torch.linalg.eigh(spread))
+            held = torch.arange(first, first := first + len(centred)) % FIFTH == 0
+            for spread, some in zip(spreads, (centred[~held], centred[held]), strict=True):
+                spread += some.T @ some
+        sizes, vectors = (each.flip(-1) for each in torch.linalg.eigh(spreads.sum(0)))
+        components = components or _lasting(spreads[0] / (FIFTH - 1), spreads[1])
         count = max(1, min(components, int((sizes > 1e-7 * sizes[0]).sum())))
         vectors = vectors[:, :count]
         axes = torch.zeros(len(mean), count)
@@ -230,6 +234,19 @@ def as_frame(adata: Any) -> pd.DataFrame:
         (coordinates,) = adata.obsm.values()
         values = pd.DataFrame(coordinates, columns=list(adata.uns["driftbridge"]["columns"]))
     return pd.concat([adata.obs.reset_index(drop=True), values], axis=1).set_axis(adata.obs_names)
+
+
+def _lasting(own: Tensor, held: Tensor) -> int:
+    """How many principal components of one scatter matrix hold good in another.
+
+    With few cells, the later components fit the noise of those very cells. They say nothing of new
+    ones, which also look shrunken in them. A component counts if held-out cells keep most of its
+    variance, or vary more along it than along those past the 50th.
+    """
+    sizes, vectors = (each.flip(-1)[..., : 2 * COMPONENTS] for each in torch.linalg.eigh(own))
+    found = (vectors * (held @ vectors)).sum(0)
+    lasting = (found > KEPT * sizes) | (found > ABOVE * found[COMPONENTS:].median())
+    return max(int((lasting & (sizes > 1e-7 * sizes[0]))[:COMPONENTS].sum()), LEAST_COMPONENTS)
 
 
 def _dense(block: Any) -> np.ndarray:

@@ -75,7 +75,7 @@ def fit(
         keep: Columns that `fates` can be told in, such as a cell type, or a dictionary of arrays.
             By default, those named like a type or a cluster.
         embedding: For AnnData, a key of `obsm` to use, or a layer to take in place of X.
-        components: How many of its columns or principal components. By default 50 components, or
+        components: How many of its columns or principal components. By default up to 50, or
             all of `obsm`, or up to 50 genes as they are.
         paired: Row i of each snapshot is known to have become row i of the next.
         columns: The features. By default, every numeric column that is not an index or an id.

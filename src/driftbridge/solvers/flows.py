@@ -20,7 +20,7 @@ from driftbridge.nn import Network
 from driftbridge.numerics.devices import as_device, for_states
 from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.random import Seed, as_generator, subsample
-from driftbridge.numerics.tensors import is_image
+from driftbridge.numerics.tensors import as_context, is_image
 from driftbridge.potentials.flow import MixtureFlow
 from driftbridge.preconditioning import Preconditioned, column_scales
 from driftbridge.predictors import Predictor
@@ -48,6 +48,7 @@ def flow(
     context: Any = None,
     pairing: str = "independent",
     network: nn.Module | str | None = None,
+    null: Any = None,
     guided: Sequence[float] | None = None,
     steps: int | None = None,
     seed: Seed = None,
@@ -63,13 +64,14 @@ def flow(
         pairing: "independent", or "optimal" within minibatches and classes, for straighter paths.
         network: "mlp", "unet", "transformer" or your own, which is given standardised states. By
             default a U-Net for `(channels, height, width)` of 16 pixels or more, else the MLP.
+        null: For a network of your own, the context that it reads as "none". Guidance needs one.
         guided: A range of guidance scales to learn, such as (1, 4), for guidance in one pass.
         steps: Of training. By default they grow with the data.
         seed: Fixes the result.
-        recipe: As for `matching_loss`. For our networks `drop` is 0.1, or 0.3 if `guided`.
+        recipe: As for `matching_loss`. Given a null, as ours have, `drop` is 0.1, or 0.3 if `guided`.
     """
     field, coupling, report, _ = _teach(
-        data, source, context, pairing, network, guided, False, steps, seed, recipe
+        data, source, context, pairing, network, null, guided, False, steps, seed, recipe
     )
     return Process(
         finished(field, network), coupling.source, {"solver": "flow", "training": report}
@@ -82,6 +84,7 @@ def meanflow(
     *,
     context: Any = None,
     network: nn.Module | str | None = None,
+    null: Any = None,
     guided: Sequence[float] | None = None,
     steps: int | None = None,
     seed: Seed = None,
@@ -93,7 +96,7 @@ def meanflow(
     are those of `flow`. A network of your own must take `jump=`.
     """
     field, coupling, report, generator = _teach(
-        data, source, context, "independent", network, guided, True, steps, seed, recipe
+        data, source, context, "independent", network, null, guided, True, steps, seed, recipe
     )
     # The teacher already knows the unconditional field, so guidance needs no more dropout here.
     teacher, drop = copy.deepcopy(field), recipe.get("drop", DROP) if field.dropped else 0
@@ -174,6 +177,7 @@ def _teach(
     context: Any,
     pairing: str,
     network: nn.Module | str | None,
+    null: Any,
     guided: Sequence[float] | None,
     jumps: bool,
     steps: int | None,
@@ -209,14 +213,17 @@ def _teach(
     if checks.choice(pairing, "pairing", ("independent", "optimal")) == "optimal":
         coupling = replace(coupling, minibatch=MINIBATCH)
     ours = isinstance(network, Network) or not isinstance(network, nn.Module)
+    if ours and null is not None:
+        raise InputError("null is for a network of your own. Ours bring theirs.")
     defaults: dict[str, Any] = {}
-    if ours and context is not None:
+    if (ours or null is not None) and context is not None:
         defaults["drop"] = DROP if guided is None else GUIDED_DROP
     if is_image(rows.shape[1:]):
         defaults["density"] = "early"
         if steps is None:  # batches of images are small, and a MeanFlow has a second phase to come
             steps = budget(rows.shape[0]) * (3 if jumps else 5)
     field = prepare(coupling, Line(), ["velocity"], network, generator, guided=guided, jumps=jumps)
+    field.null = field.null if null is None else as_context(null, "null")
     report = match(field, coupling, Recipe(**defaults | recipe), steps, generator)
     return field, coupling, report, generator
 
