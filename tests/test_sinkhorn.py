@@ -209,6 +209,18 @@ def test_exact_weighted_transport_costs_what_the_dense_simplex_finds(case):
     assert plan.error < 1e-9
 
 
+@pytest.mark.parametrize(("d", "m", "weighted"), [(1, 90, True), (1, 150, False), (3, 150, False)])
+@pytest.mark.parametrize("tied", [False, True])
+def test_sorting_and_assignment_give_the_simplexs_cost_and_valid_duals(d, m, weighted, tied):
+    x, y = (torch.randn(n, d).mul(2).round(decimals=0 if tied else 9) for n in (150, m))
+    plan = db.sinkhorn(x, y + 5, 0, a=torch.rand(150) ** 3 if weighted else None)
+    whole = costs(x, y + 5)
+    assert plan.cost() == pytest.approx(float(ot.emd2(plan.a, plan.b, whole)), rel=1e-9)
+    assert plan.error < 1e-9
+    assert (plan.f[:, None] + plan.g - whole).max() < 1e-7
+    assert plan.a @ plan.f + plan.b @ plan.g == pytest.approx(plan.cost())
+
+
 def test_cloud_paths_end_on_the_points_by_their_weights():
     target = db.Points([[10.0], [20.0], [30.0]], weights=[1, 3, 0])
     for sigma in (0, 0.5):

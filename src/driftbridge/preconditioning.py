@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 from driftbridge.couplings import Pairs
 from driftbridge.interpolants import Interpolant
@@ -44,6 +45,15 @@ def _hats(clock: Tensor, count: int = KNOTS) -> Tensor:
     """Weights `(batch, count)` that interpolate linearly between even knots from 0 to 1."""
     knots = torch.arange(count, device=clock.device)
     return (1 - (clock.reshape(-1, 1) * (count - 1) - knots).abs()).clamp(min=0).float()
+
+
+def _between(table: Tensor, clock: Time) -> Tensor:
+    """A table's entry at the clock, from its even knots. A tensor of clocks needs it flat."""
+    if isinstance(clock, Tensor):
+        return _hats(clock, len(table)) @ table
+    place = clock * (table.shape[0] - 1)
+    before = min(int(place), table.shape[0] - 2)
+    return table[before].lerp(table[before + 1], place - before)
 
 
 class Preconditioned(Predictor):
@@ -214,13 +224,13 @@ class Preconditioned(Predictor):
             tables.append(torch.cat(parts, 1))
         return torch.stack(tables).float()
 
-    def _mixed(self, inputs: Tensor, clock: Tensor) -> Tensor | float:
-        if self.mixing is None:
+    def _mixed(self, inputs: Tensor, clock: Time) -> Tensor | float:
+        if (mixing := self.mixing) is None:
             return 0.0
-        hats = _hats(clock, len(self.mixing))
-        if len(hats) == 1:
-            return inputs @ torch.tensordot(hats[0], self.mixing, 1)
-        return (hats[:, :, None] * inputs[:, None]).flatten(1) @ self.mixing.flatten(0, 1)
+        if not isinstance(clock, Tensor):
+            return inputs @ _between(mixing, clock)
+        hats = _hats(clock, len(mixing))
+        return (hats[:, :, None] * inputs[:, None]).flatten(1) @ mixing.flatten(0, 1)
 
     def clock(self, t: Time, x: Tensor) -> Tensor:
         return on_device(self.unwarp(t, self.focus), x.device)
@@ -250,10 +260,10 @@ class Preconditioned(Predictor):
         table = self.interpolant.table(t)
         state = self._enter(x, self._mean(table["state"]))
         inputs, fits = self._frame(state, t, names)
-        clock = self.clock(t, x)
-        output = self.run(inputs, clock, **given) * (_hats(clock) @ self.trust)
+        clock = self.unwarp(t, self.focus)
+        output = self.run(inputs, on_device(clock, x.device), **given) * _between(self.trust, clock)
         if self.reach is not None:
-            fade = (5 - 4 / self.reach * inputs.norm(dim=1, keepdim=True)).clamp(0, 1)
+            fade = (vector_norm(inputs, dim=1, keepdim=True) * (-4 / self.reach) + 5).clamp(0, 1)
             output = output.clamp(-MOST, MOST) * fade
         output = output + self._mixed(inputs, clock)
         outputs = output.chunk(len(self.heads), 1)
@@ -294,8 +304,8 @@ class Preconditioned(Predictor):
         return errors.view(rows, -1).mean(1)
 
     def _mean(self, row: Sequence[Time]) -> Tensor:
-        first, last = (per_row(weight, self.means) for weight in row[:2])
-        return self.means[0] * first + self.means[1] * last
+        first, last = self.means.split(1)
+        return combine(row[:2], [first, last])
 
     def _enter(self, x: Tensor, mean: Tensor) -> Tensor:
         """Centred, flattened, scaled and turned to the axes, in float32."""
@@ -309,30 +319,37 @@ class Preconditioned(Predictor):
     ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         """The network's input, and for each head the regression's slope and residual deviation."""
         table = self.interpolant.table(t)
-        (a, b, minus_v), (first, last, cross) = table["state"], self.moments
+        a, b, minus_v = table["state"]
         v = -minus_v
-        # Everything below is a sum of these five vectors, with weights that depend only on time.
-        terms = torch.stack([first, last, cross, first * last - cross**2, torch.ones_like(first)])
-
-        def mix(*weights: Time) -> Tensor:
-            if isinstance(t, Tensor):
-                return torch.stack([weight + 0 * t for weight in weights], 1) @ terms
-            if terms.is_cpu:
-                return terms.new_tensor([weights]) @ terms
-            return combine(weights, list(terms))[None]  # with nothing to copy to the device
-
-        variance, fits = mix(a * a, b * b, 2 * a * b, 0, v), []
+        # Each moment below is a sum of five vectors, with weights that depend only on time.
+        weights: list[Sequence[Time]] = [(a * a, b * b, 2 * a * b, 0, v)]
         for name in names:
             r0, r1, rw = table[name]
-            slope = mix(r0 * a, r1 * b, r0 * b + r1 * a, 0, -rw) / variance
-            # Lagrange's identity gives the residual as a sum of squares, which cannot cancel.
             lean = rw / (v + (v == 0)) * (v != 0)
             p, q = r0 + a * lean, r1 + b * lean
-            residual = (
-                mix(v * p * p, v * q * q, 2 * v * p * q, (r0 * b - r1 * a) ** 2, 0) / variance
-            )
-            # Where the fit is exact, do not magnify the targets' rounding.
-            least = mix(1e-8 * r0 * r0, 1e-8 * r1 * r1, 0, 0, 1e-8 * rw * lean)
-            fits.append((slope.float(), (residual.clamp(min=0) + least).sqrt().float()))
+            weights += [
+                (r0 * a, r1 * b, r0 * b + r1 * a, 0, -rw),
+                # Lagrange's identity gives the residual as a sum of squares, which cannot cancel.
+                (v * p * p, v * q * q, 2 * v * p * q, (r0 * b - r1 * a) ** 2, 0),
+                # Where the fit is exact, do not magnify the targets' rounding.
+                (1e-8 * r0 * r0, 1e-8 * r1 * r1, 0, 0, 1e-8 * rw * lean),
+            ]
+        variance, *parts = self._sums(weights, t).unbind()
+        fits = [
+            ((link / variance).float(), torch.addcdiv(least, rest.relu(), variance).sqrt().float())
+            for link, rest, least in zip(parts[::3], parts[1::3], parts[2::3], strict=True)
+        ]
         # A row far outside the data is carried by the linear part, and cannot derail the network.
         return (x * variance.rsqrt().float()).clamp(-MOST, MOST), fits
+
+    def _sums(self, weights: Sequence[Sequence[Time]], t: Time) -> Tensor:
+        """Of the three moments, their determinant and 1, for each five weights: `(·, times, d)`."""
+        first, last, cross = self.moments.unbind()
+        terms = [first, last, cross, first * last - cross * cross, torch.ones_like(first)]
+        if isinstance(t, Tensor):
+            rows = [torch.stack([weight + 0 * t for weight in five], 1) for five in weights]
+            return torch.stack(rows) @ torch.stack(terms)
+        if first.is_cpu:
+            return (first.new_tensor(weights) @ torch.stack(terms))[:, None]
+        # With nothing to copy to the device.
+        return torch.stack([combine(five, terms) for five in weights])[:, None]

@@ -49,9 +49,9 @@ class Embedding:
 
     def __str__(self) -> str:
         if self.key is None:
-            return f"the columns of {self.layer} as they are"
+            return f"the {len(self.columns)} columns of {self.layer} as they are"
         if self.axes is None:
-            return f"obsm[{self.key!r}]"
+            return f"{len(self.columns)} columns of obsm[{self.key!r}]"
         counts = f", as log(1 + counts per {self.total:,.0f})" if self.total else ""
         used = int(self.axes.any(1).sum())
         return f"{len(self.columns)} principal components of {used:,} genes in {self.layer}{counts}"

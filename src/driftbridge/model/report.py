@@ -25,7 +25,7 @@ class Report(dict[str, Any]):
         if self["image"]:
             lines[-1] = "Images    {} channel(s), {} × {} pixels".format(*self["image"])
         if self.get("embedding"):
-            lines[-1] = f"Features  {self['features']:,}: {self['embedding']}"
+            lines[-1] = f"Features  {self['embedding']}"
         if labels := self["labels"]:
             lines.append(
                 f"Labels    {labels if isinstance(labels, str) else checks.listing(labels)}"

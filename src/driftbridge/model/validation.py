@@ -60,9 +60,9 @@ class Validation:
         means, losses = self.means.drop(FLOOR), []
         for measure in MEASURES:
             if better := list(means.index[means[measure] < means.at[MODEL, measure]]):
-                losses.append(f"on {measure} to {' and '.join(better)}")
+                losses.append(f"on {measure} to {', '.join(better)}")
         if losses:
-            return f"The model LOSES {', and '.join(losses)}."
+            return f"The model LOSES {'; and '.join(losses)}."
         return "The model beats every baseline on both distances."
 
     def table(self, measure: str) -> pd.DataFrame:

@@ -3,12 +3,14 @@
 An optimal plan has at most n + m − 1 entries, and an entropic plan at small ε says where they
 are. So POT's network simplex runs on pairs drawn from that plan. Its duals are then checked
 against all n·m pairs; those that violate them join, until none does. That proves optimality.
+Points on a line are only sorted, and small clouds of equal weights are assigned.
 """
 
 import torch
 from torch import Tensor
 
 from driftbridge.errors import NumericalError
+from driftbridge.numerics.assignment import assign_with_duals
 from driftbridge.numerics.clouds import Clouds
 from driftbridge.numerics.kernels import MEMORY, Kernel
 from driftbridge.numerics.random import as_generator, pick, subsample
@@ -16,6 +18,10 @@ from driftbridge.numerics.sinkhorn import anneal
 
 ALL_PAIRS = 2**19
 """Up to this many pairs, the simplex is given them all."""
+MOST_ASSIGNED = 1200
+"""Up to this many points a side, of equal weights, assignment is quicker still."""
+LEAST_SORTED = 1e-11
+"""A lighter point could be lost in the rounding of a running total."""
 DRAWS = 32
 PARTNERS = 40
 
@@ -28,6 +34,11 @@ def solve_exact(clouds: Clouds) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
         in row i at those entries; and the number of rounds.
     """
     n, m = len(clouds.x), len(clouds.y)
+    if clouds.x.shape[1] == 1 and min(clouds.a.min(), clouds.b.min()) > LEAST_SORTED:
+        return *_by_rank(clouds), 1
+    even = n == m and all(weights.min() == weights.max() for weights in (clouds.a, clouds.b))
+    if even and n <= MOST_ASSIGNED and (assigned := assign_with_duals(clouds.x, clouds.y)):
+        return torch.arange(n), assigned[0], clouds.a, assigned[1], 1
     generator = as_generator(0)  # it only chooses what to try first
     if n * m <= ALL_PAIRS or min(n, m) <= 2 * DRAWS:
         return *_simplex(clouds, None)[:4], 1
@@ -40,6 +51,18 @@ def solve_exact(clouds: Clouds) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
             return rows, columns, mass, h, rounds
         pairs = grown
     raise NumericalError("Exact transport did not converge. Use a small sigma or epsilon above 0.")
+
+
+def _by_rank(clouds: Clouds) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """On a line, the plan pairs equal quantiles, and h falls with slope x along them."""
+    (x, left), (y, right) = clouds.x[:, 0].sort(), clouds.y[:, 0].sort()
+    a, b = clouds.a[left], clouds.b[right]
+    breaks = torch.cat([a.new_zeros(1), a.cumsum(0), b.cumsum(0)]).sort().values
+    mass, middles = breaks.diff(), (breaks[1:] + breaks[:-1]) / 2
+    mass, middles = (part[mass > LEAST_SORTED / 100] for part in (mass, middles))
+    h = torch.zeros_like(y)
+    h[right[1:]] = -(x[pick(a, b.cumsum(0)[:-1])] * y.diff()).cumsum(0)
+    return left[pick(a, middles)], right[pick(b, middles)], mass, h
 
 
 def _likely_pairs(clouds: Clouds, generator: torch.Generator) -> Tensor:

@@ -32,6 +32,8 @@ MEMORY = 640 * 2**20
 """Bytes of kernel kept between iterations, by default."""
 
 BITS = 1 / math.log(2)  # logits are in base 2, since exp2 is three times faster than exp
+WIDE = 16
+"""Columns beyond which a block's product costs more than its exponentials."""
 LEAST_SHARED = 2**22
 """Pairs from which several processes each take some of the rows."""
 
@@ -205,6 +207,8 @@ class Kernel:
         self.left = pad(pad(clouds.x, (0, 1), value=1.0), (0, 1)).to(dtype)
         right = torch.cat([clouds.y / self.epsilon, (h - centre)[:, None]], 1) * BITS
         self.right = pad(right, (0, 1), value=-1.0).to(dtype)
+        if right.shape[1] >= WIDE:  # or oneDNN would turn it over again for every block
+            self.right = self.right.T.contiguous().T
         self.anchor, self.centre, self.kept, self.settled = h, float(centre), [], False
 
     def _precision(self, h: Tensor) -> tuple[torch.dtype, float]:
@@ -286,7 +290,7 @@ class Kernel:
         left = self.left[rows]
         if columns is not None:
             logits = left @ self.right[columns].T
-        elif left.dtype == torch.float32 and left.shape[1] > 16:
+        elif left.dtype == torch.float32 and left.shape[1] > WIDE:
             logits = linear(left, self.right)
         else:  # so little arithmetic that allocating would cost more
             scratch = self.clouds.buffer("logits", len(left), left.dtype)

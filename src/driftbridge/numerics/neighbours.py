@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from driftbridge.numerics.cpu import BLOCK
 
+CHUNK = 2**15
 MOST_FOR_TREE = 8
 """Dimensions in which a tree beats comparing all pairs."""
 
@@ -38,7 +40,9 @@ def neighbourhood(x: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor
 
 def local_mean(x: Tensor, points: Tensor, values: Tensor, count: int) -> Tensor:
     """The mean of `values`, `(points, k)`, over each row's neighbourhood. It is continuous in x."""
-    weights, index = neighbourhood(x, points, count)
-    return torch.nn.functional.embedding_bag(
-        index, values.double().contiguous(), mode="sum", per_sample_weights=weights
-    )
+    values = values.double().contiguous()
+    means = values.new_empty(len(x), values.shape[1])
+    for rows in (slice(first, first + CHUNK) for first in range(0, len(x), CHUNK)):
+        weights, index = neighbourhood(x[rows], points, count)
+        means[rows] = embedding_bag(index, values, mode="sum", per_sample_weights=weights)
+    return means

@@ -26,6 +26,8 @@ from driftbridge.predictors import Predictor
 from driftbridge.regression import Examples, Recipe, examples
 
 BATCH, IMAGE_BATCH = 512, 64
+MOST_NARROW = 32
+"""Features that the narrowest MLP takes."""
 IMAGE_RATE = 8e-3
 LEAST_HELD, MOST_HELD = 4, 1024
 DROP, GUIDED_DROP = 0.1, 0.3
@@ -57,9 +59,8 @@ def build(
     with borrowed_global_state(generator):
         if name == "mlp":
             size = math.prod(event)
-            built: Network = MLP(
-                size, heads, 128 if size <= 32 else 256 if size <= 512 else 512, **options
-            )
+            width = 128 if size <= MOST_NARROW else 256 if size <= 512 else 512
+            built: Network = MLP(size, heads, width, **options)
         else:
             built = (UNet if name == "unet" else Transformer)(event, heads, **options)
     if context is not None:

@@ -11,7 +11,7 @@ from driftbridge.numerics.tensors import is_image
 from driftbridge.preconditioning import Preconditioned
 from driftbridge.process import Process
 from driftbridge.regression import Recipe
-from driftbridge.solvers.matching import hold_out, match
+from driftbridge.solvers.matching import MOST_NARROW, hold_out, match
 from driftbridge.solvers.nonlinear import Paths, Pushed
 from driftbridge.solvers.pairing import Ends, movement, recoupled
 
@@ -20,8 +20,8 @@ MOVED, TURNED = 0.005, 0.03
 """Changes of correlation, beyond chance, under which the coupling counts as settled."""
 LATER_PACE = 0.3
 """Of learning after the first round. At the full rate a network first loses what it knew."""
-IMAGE_STEPS = 12
-"""Of simulation, when images are paired again."""
+IMAGE_STEPS, WIDE_STEPS = 12, 16
+"""Of simulation, when pairing again takes a costly network. More move a correlation by 0.001."""
 
 
 class Rounds:
@@ -38,7 +38,8 @@ class Rounds:
         self.process, self.field, self.ends, self.generator = process, field, ends, generator
         sizes, x = [len(cloud.x) for cloud in ends.clouds], ends.clouds[0].x
         self.images, self.features = is_image(x.shape[1:]), x[0].numel()
-        self.options = {"steps": IMAGE_STEPS} if self.images else {}
+        wide = self.features > MOST_NARROW and not isinstance(process.field, Pushed)
+        self.options = {"steps": IMAGE_STEPS if self.images else WIDE_STEPS} if wide else {}
         self.probes = 64 if self.images else min(max(*sizes, 300), 3000)
         wanted = max(4 * max(sizes), 1000) if self.images else max(2 * max(sizes), 4000)
         self.count = min(wanted, 30_000, max(1000, 2**22 // self.features))
@@ -54,15 +55,15 @@ class Rounds:
     def run(self, recipe: Recipe, steps: int, rounds: int | None) -> None:
         """Exactly `rounds` rounds, or as many as it takes. Each joins the process's report."""
         report, teacher = self.process.report, self.paths.teach if self.paths else None
-        report["rounds"], pace = [], 1.0
+        report["rounds"], pace, done = [], 1.0, 0
         for index in range(rounds or (MOST_FOR_IMAGES if self.images else MOST)):
             if index:
                 self._pair_again()
                 pace = LATER_PACE
             count, parts = max(steps // 2, 1) if index else steps, (self.rest, self.held)
-            report["training"] = match(
-                self.field, self.rest, recipe, count, self.generator, parts, teacher, pace
-            )
+            last = match(self.field, self.rest, recipe, count, self.generator, parts, teacher, pace)
+            report["training"] = last | {key: done + last[key] for key in ("steps", "kept")}
+            done += last["steps"]
             found = movement(self.process, self.rest, self.probes, self.generator, **self.options)
             report["rounds"].append(found)
             report["settled"] = (
