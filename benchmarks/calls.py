@@ -15,10 +15,8 @@ from benchmarks.common import clusters, fastest, heading, row
 
 def run(data):
     x, y = (pd.DataFrame(z).add_prefix("x") for z in clusters(20_000, 20_000, 8, seed=3))
-    flow, bridge = (
-        db.fit(y[:2000], steps=500, seed=0),
-        db.fit(x[:2000], y[:2000], steps=500, seed=0),
-    )
+    flow = db.fit(y[:2000], steps=500, seed=0)
+    bridge = db.fit(x[:2000], y[:2000], steps=500, seed=0)
     mixture = db.fit(x[:2000], y[:2000], method="mixture", seed=0)
     heading("Calls", "Call", "Rows", "Time", "Floor", "Ratio")
 

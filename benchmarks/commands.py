@@ -15,7 +15,7 @@ FLOORS = {
     "write": "pd.DataFrame(torch.randn(500_000, 2).double()).to_csv('x.csv', index=False)",
     "csv": "pd.read_csv('large.csv').to_csv('x.csv', index=False)",
     "parquet": "pd.read_parquet('large.parquet').to_parquet('x.parquet')",
-    "draw": "from matplotlib.figure import Figure; f = Figure(); f.subplots(1, 5); f.savefig('x.png')",
+    "draw": "import matplotlib.figure as m; f = m.Figure(); f.subplots(1, 5); f.savefig('x.png')",
 }
 LINES = {
     "--help": None,

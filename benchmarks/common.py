@@ -72,10 +72,8 @@ def real_snapshots(data):
     """Named pairs of consecutive snapshots, if the folder of real data was given."""
     if data is None:
         return {}
-    eb, cite = (
-        np.loadtxt(data / "eb5.csv", delimiter=",", skiprows=1),
-        np.load(data / "cite_pca50.npz"),
-    )
+    eb = np.loadtxt(data / "eb5.csv", delimiter=",", skiprows=1)
+    cite = np.load(data / "cite_pca50.npz")
     return {
         "embryoid bodies, times 1 and 2": [eb[eb[:, 0] == time, 1:] for time in (1, 2)],
         "CITE-seq, days 2 and 3": [cite["pcs"][cite["day"] == day].astype(float) for day in (2, 3)],

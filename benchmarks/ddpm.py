@@ -39,10 +39,8 @@ def compare(unet, config, title):
             x = scheduler.step(unet(x, timestep).sample, timestep, x).prev_sample
         return x
 
-    flow, ddim = (
-        db.from_diffusers(unet, DDPMScheduler.from_config(config)),
-        theirs(DDIMScheduler, CALLS, clip_sample=False),
-    )
+    flow = db.from_diffusers(unet, DDPMScheduler.from_config(config))
+    ddim = theirs(DDIMScheduler, CALLS, clip_sample=False)
     truth = theirs(DPMSolverMultistepScheduler, 100, solver_order=3, use_karras_sigmas=True)
     heading(f"{title} at {CALLS} calls", "Solver", "Error", "Share of DDIM's")
     for name, x in {

@@ -46,10 +46,8 @@ def accuracy():
     heading(
         "The scheme, given that OU drift as a function", "Cells", "Steps", "Drift", "KL", "Time"
     )
-    exact, reference = (
-        db.solvers.gaussian(SOURCE, TARGET, db.OrnsteinUhlenbeck(0.7, 0.8)),
-        db.Diffusion(lambda x, t: -0.7 * x, 0.8),
-    )
+    exact = db.solvers.gaussian(SOURCE, TARGET, db.OrnsteinUhlenbeck(0.7, 0.8))
+    reference = db.Diffusion(lambda x, t: -0.7 * x, 0.8)
     for n in (96, 192, 384):
         bridge, took = timed(
             lambda n=n: db.solvers.grid(SOURCE, TARGET, reference, shape=n, steps=n // 24)

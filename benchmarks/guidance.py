@@ -41,14 +41,10 @@ def field_error(model, mixture, w):
         )
         for part in mixture.components
     ]
-    labels, times = (
-        torch.arange(2000) % CLASSES,
-        (torch.arange(11) / 10 - 0.05).clamp(min=0).tolist(),
-    )
-    exact, learned = (
-        db.solvers.exact_flow(db.Mixture(parts, labels=mixture.labels)).given(labels, w),
-        model.process.given(labels, w),
-    )
+    labels = torch.arange(2000) % CLASSES
+    times = (torch.arange(11) / 10 - 0.05).clamp(min=0).tolist()
+    exact = db.solvers.exact_flow(db.Mixture(parts, labels=mixture.labels)).given(labels, w)
+    learned = model.process.given(labels, w)
     wrong = total = 0
     for z, t in zip(exact.paths(torch.randn(2000, 8).double(), times)[1:], times[1:], strict=True):
         truth = exact.velocity(z, t) * unit
@@ -73,10 +69,8 @@ def run(data):
         made, truth = bound.sample(50_000, seed=0), law.sample(1_000_000)
         spread = covariance(truth)
         lost = (law.log_prob(truth[:3000]) - bound.log_prob(truth[:3000])).mean()
-        mean, cov = (
-            (made.mean(0) - truth.mean(0)).norm() / spread.trace().sqrt(),
-            (covariance(made) - spread).norm() / spread.norm(),
-        )
+        mean = (made.mean(0) - truth.mean(0)).norm() / spread.trace().sqrt()
+        cov = (covariance(made) - spread).norm() / spread.norm()
         row(label, f"{mean:.1%}", f"{cov:.1%}", f"{lost:.3f} nat")
 
     def speed(model):

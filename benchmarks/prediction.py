@@ -29,10 +29,8 @@ def spiral(n):
 
 def score(size, predicts):
     torch.manual_seed(0)
-    plane, field = (
-        torch.linalg.qr(torch.randn(size, 2)).Q.T,
-        db.Predictor(Plain(size), predicts=predicts),
-    )
+    plane = torch.linalg.qr(torch.randn(size, 2)).Q.T
+    field = db.Predictor(Plain(size), predicts=predicts)
     db.train(
         field,
         lambda: db.matching_loss(field, db.Pairs.from_noise(spiral(256) @ plane), loss="velocity"),

@@ -28,10 +28,8 @@ def quadratic(rate, running, terminal, seed=0):
 
 
 def linear(seed=0):
-    xi, eye = (
-        0.1 * torch.randn(10, 10, generator=torch.Generator().manual_seed(seed)),
-        torch.eye(10),
-    )
+    xi = 0.1 * torch.randn(10, 10, generator=torch.Generator().manual_seed(seed))
+    eye = torch.eye(10)
     reference = db.Diffusion(lambda x, t: x @ (xi - eye).T, eye + xi)
     return exactly(reference, db.Cost(terminal=lambda x: x.sum(1)), torch.zeros(10))
 

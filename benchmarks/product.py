@@ -24,10 +24,8 @@ SHAPES = (
 class Product:
     def __init__(self, seed=0):
         torch.manual_seed(seed)
-        self.reference, self.turn = (
-            db.Brownian(SIGMA),
-            torch.linalg.qr(torch.randn(16, 16)).Q.double(),
-        )
+        self.reference = db.Brownian(SIGMA)
+        self.turn = torch.linalg.qr(torch.randn(16, 16)).Q.double()
         ends = [(SHAPES[(k + seed) % 5], SHAPES[(k + seed + 1 + k // 5) % 5]) for k in range(8)]
         self.parts = [db.solvers.grid(*pair, self.reference, box=BOX, shape=128) for pair in ends]
         self.process = db.Process(db.Formula(self.reference, drift=self.drift))
@@ -105,11 +103,9 @@ class InColumns:
     """A model's control in the order of the user's columns."""
 
     def __init__(self, model):
-        self.transport, self.process, self.order = (
-            model.transport,
-            model.process,
-            model.schema.active,
-        )
+        self.transport = model.transport
+        self.process = model.process
+        self.order = model.schema.active
 
     def control(self, x, t):
         return self.process.control(x[:, self.order], t)[:, self.order.argsort()]

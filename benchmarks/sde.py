@@ -1,4 +1,7 @@
-"""100 Euler–Maruyama steps with one and the same drift network, against torchsde."""
+"""100 Euler–Maruyama steps with one and the same drift network, against torchsde.
+
+The floor is 100 plain calls of that network, with no noise and no steps.
+"""
 
 from functools import partial
 
@@ -50,6 +53,7 @@ def run(data):
         "torchsde, defaults",
         "torchsde, tuned",
         "driftbridge",
+        "Floor",
         "Ratio to defaults",
         "Ratio to tuned",
     )
@@ -67,11 +71,10 @@ def run(data):
                 fastest(partial(peer, drift, x, on)) for on in (False, True)
             )
             ends, ours = fastest(partial(process.transport, x, method="euler", steps=STEPS))
+            bare = STEPS * fastest(partial(drift, x, torch.tensor(0.5)), 1, 200)[1]
             floor = energy_floor(ends[:2000], min(n, 2000))
             if energy_distance(ends[:2000], theirs[:2000]) > 3 * floor:
                 raise SystemExit(f"The laws differ at {n} paths.")
-            times, ratios = (
-                map(seconds, (plain, tuned, ours)),
-                (f"{t / ours:.1f}×" for t in (plain, tuned)),
-            )
+            times = map(seconds, (plain, tuned, ours, bare))
+            ratios = (f"{t / ours:.1f}×" for t in (plain, tuned))
             row(d, f"3 × {width}", f"{n:,}", *times, *ratios)

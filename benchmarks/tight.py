@@ -27,11 +27,9 @@ def run(data):
     )
     for d in (5, 20, 50):
         torch.manual_seed(d)
-        x0, x1, x = (
-            torch.randn(20_000, d) - 0.1,
-            torch.randn(20_000, d) + 0.1,
-            torch.randn(50_000, d),
-        )
+        x0 = torch.randn(20_000, d) - 0.1
+        x1 = torch.randn(20_000, d) + 0.1
+        x = torch.randn(50_000, d)
         x, (i, j) = (x - x.mean(0)) / x.std(0) - 0.1, db.sinkhorn(x0, x1, 1.0).pairs(200_000)
         cells = [d, diagonal(x0[i], x1[j])]
         for solve in (

@@ -56,10 +56,8 @@ def score(velocity, x0, x1, least):
 
 def run(data):
     heading("Eight Gaussians to moons, σ = 0", "Method", "Time", "W2", "Path energy error")
-    methods, floors = (
-        {f"torchcfm OT-CFM, {PEER_STEPS:,} steps": peer, "`db.fit`, defaults": ours},
-        [],
-    )
+    methods = {f"torchcfm OT-CFM, {PEER_STEPS:,} steps": peer, "`db.fit`, defaults": ours}
+    floors = []
     results = {name: [] for name in methods}
     for seed in SEEDS:
         torch.manual_seed(seed)

@@ -49,10 +49,8 @@ def swirl(x, t):
 
 
 def test_a_nonlinear_drift_gives_the_grids_bridge():
-    source, target = (
-        db.Normal(tensor([-1, 0]), 0.3),
-        db.Normal(tensor([1, 0.5]), tensor([0.5, 0.2])),
-    )
+    source = db.Normal(tensor([-1, 0]), 0.3)
+    target = db.Normal(tensor([1, 0.5]), tensor([0.5, 0.2]))
     reference = db.Diffusion(swirl, lambda t: 0.6 + 0.4 * t)
     truth = db.solvers.grid(source, target, reference)
     bridge = db.solvers.neural(

@@ -142,10 +142,8 @@ def one_call_error(flow):
 
 def test_meanflow_and_reflow_need_one_call():
     plain = db.solvers.flow(DATA, steps=300, seed=0)
-    jumping, straight = (
-        db.solvers.meanflow(DATA, steps=400, seed=0),
-        db.solvers.reflow(plain, 5000, steps=300, seed=0),
-    )
+    jumping = db.solvers.meanflow(DATA, steps=400, seed=0)
+    straight = db.solvers.reflow(plain, 5000, steps=300, seed=0)
     assert one_call_error(plain) > 1
     for flow in (jumping, straight):
         assert one_call_error(flow) < 6 * energy_floor(DATA[:2000], 2000)

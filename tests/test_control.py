@@ -35,11 +35,9 @@ def test_riccati_takes_offsets_changing_terms_and_noise_in_one_coordinate():
     steer = db.solvers.control(reference, cost, X[0], (1, 3))
 
     def rates(t, y):
-        p, drift, aim = (
-            tensor(y[:9]).view(3, 3),
-            torch.zeros(3, 3).double(),
-            tensor([1, 0, -math.sin(t)]),
-        )
+        p = tensor(y[:9]).view(3, 3)
+        drift = torch.zeros(3, 3).double()
+        aim = tensor([1, 0, -math.sin(t)])
         drift[:2] = torch.cat([(1 + t) * F, tensor([[0.2], [-1]])], 1)
         spread = tensor([0, 0.49, 0]).diag()
         change = drift.T @ p + p @ drift - p @ spread @ p + 2 * aim.outer(aim)
@@ -105,10 +103,8 @@ def test_a_bump_that_only_the_optimal_paths_meet_is_not_taken_for_a_quadratic():
     [("adjoint", 1200, 0.05), ("weighted", 800, 0.2), ("neural", 800, 0.05)],
 )
 def test_each_network_learns_the_regulator_from_a_spread_of_starts(method, steps, tolerance):
-    reference, start = (
-        db.Diffusion(SPRING.function, [[0.8, 0.3], [0, 0.6]]),
-        db.Normal([0.5, 0], 0.5),
-    )
+    reference = db.Diffusion(SPRING.function, [[0.8, 0.3], [0, 0.6]])
+    start = db.Normal([0.5, 0], 0.5)
     exact = db.solvers.control(reference, BOWL, start)
     steer = db.solvers.control(reference, BOWL, start, method=method, steps=steps, seed=0)
     x = exact.sample(500, 0.5, seed=0)
@@ -173,10 +169,8 @@ def test_the_bias_of_time_steps_is_estimated_apart():
 
 
 def test_a_wall_needs_no_gradient_and_shows_its_slow_bias():
-    cost, truth = (
-        db.Cost(running=lambda x, t: torch.where(x[:, 0] > 1, math.inf, 0)),
-        2 * norm.cdf(1) - 1,
-    )
+    cost = db.Cost(running=lambda x, t: torch.where(x[:, 0] > 1, math.inf, 0))
+    truth = 2 * norm.cdf(1) - 1
     found = db.feynman_kac(db.Brownian(1), cost, [0.0], steps=64, n=40_000, seed=0)
     assert found.log_bias == pytest.approx(found.log_value - math.log(truth), rel=0.35)
     assert math.exp(

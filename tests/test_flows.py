@@ -42,11 +42,9 @@ def test_golden_values():
 
 @pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
 def test_the_continuity_equation(path):
-    t, h, x = (
-        path.times[0] + 0.6305 * (path.times[1] - path.times[0]),
-        1e-6,
-        MIXTURE.sample(20).requires_grad_(),
-    )
+    t = path.times[0] + 0.6305 * (path.times[1] - path.times[0])
+    h = 1e-6
+    x = MIXTURE.sample(20).requires_grad_()
     change = (marginal(path, t + h).log_prob(x).exp() - marginal(path, t - h).log_prob(x).exp()) / (
         2 * h
     )
@@ -64,10 +62,8 @@ def test_the_continuity_equation(path):
 )
 @pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
 def test_the_ode_and_every_sde_share_their_marginals(path, noise):
-    flow, times = (
-        db.solvers.exact_flow(MIXTURE, path),
-        torch.lerp(*tensor(path.times), tensor([0, 0.7, 1])).tolist(),
-    )
+    flow = db.solvers.exact_flow(MIXTURE, path)
+    times = torch.lerp(*tensor(path.times), tensor([0, 0.7, 1])).tolist()
     for t, x in zip(
         times[1:], flow.paths(torch.randn(2000, 2), times, noise=noise)[1:], strict=True
     ):

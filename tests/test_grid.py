@@ -51,10 +51,8 @@ def test_the_kl_so_far_is_the_integral_of_the_squared_control():
 
 
 def test_three_dimensions():
-    source, target = (
-        db.Normal(torch.zeros(3).double(), tensor([1, 0.6, 0.8])),
-        db.Normal(tensor([1, 0, -1]), 0.5 * torch.eye(3) + 0.2),
-    )
+    source = db.Normal(torch.zeros(3).double(), tensor([1, 0.6, 0.8]))
+    target = db.Normal(tensor([1, 0, -1]), 0.5 * torch.eye(3) + 0.2)
     bridge, exact = (
         solve(source, target, db.Brownian(1.2)) for solve in (db.solvers.grid, db.solvers.gaussian)
     )
@@ -63,10 +61,8 @@ def test_three_dimensions():
 
 
 def test_noise_so_small_that_a_plain_kernel_underflows():
-    source, target = (
-        db.Normal(tensor([0.3, 0.35]), 0.04**2),
-        db.Normal(tensor([0.7, 0.6]), tensor([0.03, 0.05]) ** 2),
-    )
+    source = db.Normal(tensor([0.3, 0.35]), 0.04**2)
+    target = db.Normal(tensor([0.7, 0.6]), tensor([0.03, 0.05]) ** 2)
     bridge = db.solvers.grid(source, target, db.Brownian(0.01), box=[(0, 1)] * 2, shape=256)
     exact = db.solvers.gaussian(source, target, db.Brownian(0.01))
     assert math.exp(-(0.4**2 + 0.25**2) / (2 * 0.01**2)) == 0
@@ -78,10 +74,8 @@ def test_noise_so_small_that_a_plain_kernel_underflows():
 
 @pytest.mark.parametrize("variance", [1, 1e-3, 1e-6])
 def test_the_separable_kernel_is_a_log_sum_exp(variance):
-    x, y = (
-        [torch.linspace(0, 1, n, dtype=torch.float64) for n in (30, 17)],
-        [torch.linspace(-1, 2, n, dtype=torch.float64) for n in (21, 40)],
-    )
+    x = [torch.linspace(0, 1, n, dtype=torch.float64) for n in (30, 17)]
+    y = [torch.linspace(-1, 2, n, dtype=torch.float64) for n in (21, 40)]
     logs = (300 * torch.randn(21, 40).double()).masked_fill(torch.rand(21, 40) < 0.5, -1e30)
     gaps = (torch.cartesian_prod(*x)[:, None] - torch.cartesian_prod(*y)).square().sum(2)
     truth = (logs.flatten() - gaps / (2 * variance)).logsumexp(1)

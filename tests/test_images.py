@@ -120,10 +120,8 @@ def test_euler_on_an_imported_model_is_ddim(kind, spacing):
     with torch.no_grad():
         for timestep in scheduler.timesteps:
             x = scheduler.step(unet(x, timestep).sample, timestep, x).prev_sample
-    flow, times = (
-        db.from_diffusers(DDPMPipeline(unet, scheduler)),
-        1 - (scheduler.timesteps.double() + 1) / 1000,
-    )
+    flow = db.from_diffusers(DDPMPipeline(unet, scheduler))
+    times = 1 - (scheduler.timesteps.double() + 1) / 1000
     found = flow.transport(
         z, times[0], method="euler", steps=10 if spacing == "trailing" else times
     )

@@ -40,14 +40,12 @@ def test_derivatives_match_autograd(reference):
 
 
 def test_line_conversions_match_published_values():
-    x, known = (
-        tensor([[0.5, -0.25]]),
-        {
-            "velocity": tensor([[0.7962619015, 1.302041375]]),
-            "target": tensor([[1.057383331, 0.6614289625]]),
-            "source": tensor([[0.2611214296, -0.6406124125]]),
-        },
-    )
+    x = tensor([[0.5, -0.25]])
+    known = {
+        "velocity": tensor([[0.7962619015, 1.302041375]]),
+        "target": tensor([[1.057383331, 0.6614289625]]),
+        "source": tensor([[0.2611214296, -0.6406124125]]),
+    }
     for have, want in itertools.permutations(known, 2):
         assert relative(db.Line().convert(want, x, 0.3, **{have: known[have]}), known[want]) < 1e-8
 

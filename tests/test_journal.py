@@ -51,12 +51,10 @@ def steps(monkeypatch):
             os.kill(os.getpid(), counted.signal)
         advance(self, *given)
 
-    advance, counted.taken, counted.stop, counted.signal = (
-        train._Run.advance,
-        0,
-        None,
-        signal.SIGTERM,
-    )
+    advance = train._Run.advance
+    counted.taken = 0
+    counted.stop = None
+    counted.signal = signal.SIGTERM
     monkeypatch.setattr(train._Run, "advance", counted)
     return counted
 

@@ -35,10 +35,8 @@ def test_the_plan_and_the_drift_have_their_worked_values():
 def test_a_potential_is_its_end_value_spread_by_the_reference(name, backward):
     reference, end = REFERENCES[name], 0.25 if backward else 1.5
     potential = known(reference, (0.25, 1.5), tensor([[0.3, -0.2], [-0.5, 0.4]]), backward)
-    y, x = (
-        torch.cartesian_prod(*[torch.linspace(-14, 14, 200, dtype=torch.float64)] * 2),
-        torch.randn(5, 2).double().requires_grad_(),
-    )
+    y = torch.cartesian_prod(*[torch.linspace(-14, 14, 200, dtype=torch.float64)] * 2)
+    x = torch.randn(5, 2).double().requires_grad_()
     r, q = reference.transition(*sorted((0.7, end)))
     gaps = x[:, None] - r * y if backward else y - r * x[:, None]
     truth = (potential(y, end)[0] - gaps.square().sum(2) / (2 * q)).logsumexp(1)
@@ -66,10 +64,8 @@ def test_it_recovers_a_mixtures_plan_in_any_units(unit, offset):
 
 @pytest.mark.parametrize(("correlation", "form"), [(0, "diagonal"), (0.6, "full")])
 def test_held_out_rows_choose_the_form(correlation, form):
-    source, target = (
-        db.Normal.standard(12),
-        db.Normal(torch.ones(12), torch.eye(12).lerp(torch.ones(12, 12), correlation)),
-    )
+    source = db.Normal.standard(12)
+    target = db.Normal(torch.ones(12), torch.eye(12).lerp(torch.ones(12, 12), correlation))
     bridge = db.solvers.mixture(source.sample(4000), target.sample(4000), db.Brownian(0.7), seed=0)
     assert (bridge.report["forward"]["components"], bridge.report["forward"]["covariance"]) == (
         1,

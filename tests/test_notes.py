@@ -24,10 +24,8 @@ def test_the_value_solves_the_hamiltonian_form_of_its_equation():
     cost = db.Cost(lambda x, t: x.square().sum(1) / 2, lambda x: x[:, 0] ** 2)
     steer, h = db.solvers.control(reference, cost, X[0]), 1e-2
     ahead, behind = (steer.value(X + sign * h * torch.eye(2), 0.3) for sign in (1, -1))
-    slope, laplacian = (
-        (ahead - behind) / (2 * h),
-        (ahead + behind - 2 * steer.value(X, 0.3)).sum() / h**2,
-    )
+    slope = (ahead - behind) / (2 * h)
+    laplacian = (ahead + behind - 2 * steer.value(X, 0.3)).sum() / h**2
     rate = (steer.value(X, 0.3 + h) - steer.value(X, 0.3 - h)) / (2 * h)
     energy = db.Mechanics(reference, cost).hamiltonian(X, -slope[None], 0.3)
     assert float(rate + 0.8**2 / 2 * laplacian) == pytest.approx(float(energy), abs=1e-3)
@@ -66,11 +64,9 @@ def test_the_flows_jacobian_gives_its_inverse_and_its_density():
 
 
 def test_the_velocity_moves_every_mean_as_the_random_line_does():
-    flow, noise, data = (
-        db.solvers.exact_flow(MIXTURE),
-        torch.randn(200_000, 2),
-        MIXTURE.sample(200_000),
-    )
+    flow = db.solvers.exact_flow(MIXTURE)
+    noise = torch.randn(200_000, 2)
+    data = MIXTURE.sample(200_000)
     x = 0.4 * noise + 0.6 * data
     slope = torch.stack([x[:, 0].cos() * x[:, 1], x[:, 0].sin()], 1)  # of sin(x₀) · x₁
     moves = [(slope * velocity).sum(1).mean() for velocity in (data - noise, flow.velocity(x, 0.6))]

@@ -136,11 +136,9 @@ def test_hard_inputs_converge_and_report_their_true_error(case, memory):
 def test_units_offsets_and_order_do_not_matter(unit, offset, seed):
     torch.manual_seed(seed)
     # Eighths survive float32 at these offsets, so the inputs really are the same points.
-    x, y, order = (
-        (8 * torch.randn(40, 3)).round() / 8,
-        (8 * clusters(50, 3)).round() / 8,
-        torch.randperm(40),
-    )
+    x = (8 * torch.randn(40, 3)).round() / 8
+    y = (8 * clusters(50, 3)).round() / 8
+    order = torch.randperm(40)
     unit = 1 if offset else unit
     for epsilon in (0.3, 0):
         plain = db.sinkhorn(x, y, epsilon, tol=1e-6)

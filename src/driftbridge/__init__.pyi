@@ -65,6 +65,6 @@ from .references import OrnsteinUhlenbeck as OrnsteinUhlenbeck
 from .references import VariancePreserving as VariancePreserving
 from .regression import Recipe as Recipe
 from .simulation import Options as Options
-from .solvers.schemes import fokker_planck as fokker_planck
+from .solvers.evolving import fokker_planck as fokker_planck
 
 __version__: str

@@ -16,65 +16,17 @@ from torch import Generator, Tensor
 
 from driftbridge import checks
 from driftbridge.costs import Cost
-from driftbridge.errors import InputError, NumericalError, warn
+from driftbridge.errors import InputError, NumericalError
 from driftbridge.numerics.integrate import call
 from driftbridge.numerics.progress import tracked
 from driftbridge.numerics.random import Seed, as_generator, as_integer
 from driftbridge.process import Process
 from driftbridge.references import Diffusion
 from driftbridge.rollouts import MOST_STEPS, Control, Problem, Rollout, check_finite
+from driftbridge.weights import Weights
 
-LEAST_ESS = 30
-HEAVY_TAIL = 0.7
-"""The tail index from which a mean of weights cannot be trusted (Vehtari et al. 2024)."""
 MOST_REFINED = 1024
 MOST_PATHS = 10**8
-
-
-class Weights:
-    """What importance weights say of their own mean. They are held as logs, and may be 0.
-
-    Attributes:
-        log_mean: The log of their mean.
-        relative: Each over that mean.
-        ess: The effective sample size, (Σw)² / Σw². It cannot see what no path has found.
-        stderr: Of `log_mean`, and so the mean's relative one. Infinite if `collapsed`.
-    """
-
-    def __init__(self, logs: Tensor) -> None:
-        n = len(logs)
-        self.log_mean = float(logs.logsumexp(0)) - math.log(n)
-        self.relative = (logs - self.log_mean).exp().nan_to_num(0)
-        self.ess = n * n / (float(self.relative.square().sum()) or math.inf)
-        top = logs.topk(min(n // 5, round(3 * n**0.5), int(logs.isfinite().sum()) // 5) + 1).values
-        heavy = (
-            self.ess < n / 20 and len(top) > 5 and float((top[:-1] - top[-1]).mean()) > HEAVY_TAIL
-        )
-        self.collapsed = heavy or self.ess < min(LEAST_ESS, 0.9 * n)
-        self.stderr = math.inf if self.collapsed else float(self.relative.std()) / math.sqrt(n)
-
-    @staticmethod
-    def tempered(logs: Tensor, share: float) -> tuple[Tensor, float]:
-        """exp(β logs) over each row's mean, and the largest β ≤ 1 that keeps `share` of the ESS."""
-        alive = logs.isfinite()
-        logs = torch.where(alive, logs - logs.amax(1, keepdim=True), 0)
-
-        def weights(beta: float) -> Tensor:
-            raw = (beta * logs).exp() * alive
-            return (raw / raw.mean(1, keepdim=True)).nan_to_num(1)
-
-        limit, beta = float(weights(0).square().mean()) / share, 1.0
-        while weights(beta).square().mean() > limit:
-            beta *= 0.8
-        return weights(beta), beta
-
-    def check(self, advice: str) -> None:
-        """Warn if they have collapsed."""
-        if self.collapsed:
-            warn(
-                f"The weights have collapsed: {len(self.relative):,} paths count as "
-                f"{self.ess:.3g}. The estimate may be far off, and has no error bar. {advice}"
-            )
 
 
 @dataclass(frozen=True)
@@ -159,10 +111,8 @@ def feynman_kac(
         n: Paths.
         steps: An even count. By default they double until the bias is lost in the sampling error.
     """
-    problem, n = (
-        Problem.of(reference, cost, start, times),
-        checks.count(n, "n", least=2, most=MOST_PATHS),
-    )
+    problem = Problem.of(reference, cost, start, times)
+    n = checks.count(n, "n", least=2, most=MOST_PATHS)
     steer, seed = _as_control(control, problem), as_integer(seed)
 
     def estimate(steps: int) -> tuple[tuple[FeynmanKac, Weights], float, float, float]:
@@ -196,10 +146,8 @@ def expected_cost(
 
     No control has less than −log φ. It is infinite if any path meets a forbidden state.
     """
-    problem, n = (
-        Problem.of(reference, cost, start, times),
-        checks.count(n, "n", least=2, most=MOST_PATHS),
-    )
+    problem = Problem.of(reference, cost, start, times)
+    n = checks.count(n, "n", least=2, most=MOST_PATHS)
     reference, seed, (first, last) = problem.reference, as_integer(seed), problem.times
     if (steer := _as_control(control, problem)) is not None:
         latest: list[Any] = [None, None]
@@ -225,11 +173,9 @@ def expected_cost(
         if fine.max() == math.inf:
             return ExpectedCost(math.inf, 0.0, 0.0, 0.0, steps), 0, 0, 0
         gaps = (coarse - fine) / (2**order - 1)
-        stderr, bias, doubt = (
-            float(fine.std()) / n**0.5,
-            float(gaps.mean()),
-            float(gaps.std()) / n**0.5,
-        )
+        stderr = float(fine.std()) / n**0.5
+        bias = float(gaps.mean())
+        doubt = float(gaps.std()) / n**0.5
         return ExpectedCost(float(fine.mean()), stderr, bias, doubt, steps), bias, doubt, stderr
 
     return _refined(estimate, problem, steps, control)
@@ -322,10 +268,10 @@ def _gradient(
     variances = [reference.added(*knots[k : k + 2]) for k in range(steps)]
     eye, whole = torch.eye(problem.size).to(problem.some), sum(variances)
     # Each nudge is small beside the noise that must take it back.
-    sizes, parts = (
-        (0.02 * whole**0.5 / reference.unspread(eye).norm(dim=1)).clamp(max=0.02 * problem.noise),
-        [],
+    sizes = (0.02 * whole**0.5 / reference.unspread(eye).norm(dim=1)).clamp(
+        max=0.02 * problem.noise
     )
+    parts = []
     for paths in batches(problem, control, n, steps, as_generator(seed, eye.device, knots[0])):
         moved, logs = reference.unspread(torch.stack(paths.kicks).sum(0)).double(), []
         for nudge in torch.cat([sizes.diag(), -sizes.diag()])[:, None]:

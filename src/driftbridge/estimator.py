@@ -67,10 +67,8 @@ class BridgeTransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def _carried(self, X: Any, time: Any, stop: int) -> np.ndarray:
         check_is_fitted(self)
-        X, times = (
-            validate_data(self, X, reset=False, dtype=[np.float64, np.float32]),
-            self.model_.times,
-        )
+        X = validate_data(self, X, reset=False, dtype=[np.float64, np.float32])
+        times = self.model_.times
         starts, result = np.asarray([times[-1 - stop]] * len(X) if time is None else time), X.copy()
         for start in np.unique(starts).tolist():
             rows = np.repeat(X[starts == start], self.draws, axis=0)

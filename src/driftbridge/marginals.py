@@ -163,10 +163,8 @@ class _Chosen:
             raise InputError(
                 f"There are {len(wanted):,} contexts for {n:,} rows. Give one, or {n:,}."
             )
-        generator, drawn = (
-            as_generator(seed, known.device),
-            points.x.new_empty(n, *points.x.shape[1:]),
-        )
+        generator = as_generator(seed, known.device)
+        drawn = points.x.new_empty(n, *points.x.shape[1:])
         kinds, groups = wanted.to(known).unique(dim=0, return_inverse=True)
         for index, kind in enumerate(kinds):
             near, places = known == kind, (groups == index).expand(n)

@@ -148,10 +148,8 @@ def least_action(
     )
     if x0.shape != x1.shape:
         raise InputError(f"start has {x0.shape[1]} numbers, and end has {x1.shape[1]}.")
-    curves, tries = (
-        _Curves(mechanics, span, x0, x1, end is None),
-        checks.count(tries, "tries", most=1024),
-    )
+    curves = _Curves(mechanics, span, x0, x1, end is None)
+    tries = checks.count(tries, "tries", most=1024)
     terms, action = curves.guesses(tries, as_generator(seed, x0.device)), math.inf
     for degree in DEGREES:
         terms = curves.relax(torch.nn.functional.pad(terms, (0, 0, 0, 0, 0, degree - len(terms))))

@@ -12,7 +12,7 @@ from driftbridge.interpolants import Interpolant
 from driftbridge.marginals import Normal
 from driftbridge.nn import MLP
 from driftbridge.numerics.linalg import centred, covariance
-from driftbridge.numerics.tensors import Time, combine, on_device, per_row
+from driftbridge.numerics.tensors import Time, combine, on_device
 from driftbridge.predictors import Predictor
 from driftbridge.regression import Examples
 

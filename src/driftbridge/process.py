@@ -152,10 +152,8 @@ class Process:
             times = torch.linspace(self.times[0], self.times[-1], 51, dtype=torch.float64)
         times = as_times([self.moment(t, "time") for t in as_times(times)])
         checks.count(len(times) * x.numel(), "The size of the paths", most=MOST_VALUES)
-        generator, place = (
-            as_generator(seed, x.device, times[0]),
-            {t: k for k, t in enumerate(times)},
-        )
+        generator = as_generator(seed, x.device, times[0])
+        place = {t: k for k, t in enumerate(times)}
         graph = torch.is_grad_enabled() and x.requires_grad
         shared = ranks.size() > 1 and len(x) >= 8 * ranks.size() and not graph
         if shared:
@@ -255,10 +253,8 @@ class Process:
         graph = torch.is_grad_enabled() and (x.requires_grad or weights)
         ends, changes, self.calls = [], [], 0
         device = home(self.field) or x.device
-        chunks, generator = (
-            _chunks(x, slice(0, len(x)), device, 4096, 2**16),
-            as_generator(generator, device),
-        )
+        chunks = _chunks(x, slice(0, len(x)), device, 4096, 2**16)
+        generator = as_generator(generator, device)
         with torch.inference_mode(False), torch.set_grad_enabled(graph):
             for rows in tracked(chunks, "Scoring"):
                 state, calls = x[rows].to(device, copy=True), 0
@@ -268,11 +264,9 @@ class Process:
                         piece.rows(rows, len(x)), state, leg, settings, generator, rate
                     )
                     assert found.integrals is not None
-                    state, change, calls = (
-                        found.states[-1],
-                        change + found.integrals[-1],
-                        calls + found.calls,
-                    )
+                    state = found.states[-1]
+                    change = change + found.integrals[-1]
+                    calls = calls + found.calls
                 ends.append(state)
                 changes.append(change)
                 self.calls = max(self.calls, calls)

@@ -107,10 +107,8 @@ class Stream:
             parts = list(batch) if isinstance(batch, list | tuple) else [batch]
             if len(parts) > 2 or not isinstance(parts[0], Tensor):
                 raise InputError("A loader's batches must be a tensor, or a tensor and its labels.")
-            empty, context = (
-                False,
-                as_context(parts[1], "A loader's labels").cpu() if parts[1:] else None,
-            )
+            empty = False
+            context = as_context(parts[1], "A loader's labels").cpu() if parts[1:] else None
             yield as_points(parts[0], "A loader's batch").detach().cpu(), context
         if empty:
             raise InputError("The loader gave no batches. It must be able to start again.")

@@ -132,11 +132,9 @@ def basket(
         )
     except RuntimeError:
         raise InputError(f"volatility and dividend must be numbers, or {len(x)} of them.") from None
-    matrix, r, generator = (
-        as_real(correlation, "correlation").double(),
-        _schedule(rate),
-        as_generator(seed),
-    )
+    matrix = as_real(correlation, "correlation").double()
+    r = _schedule(rate)
+    generator = as_generator(seed)
     if matrix.ndim == 0:
         matrix = matrix.expand(len(x), len(x)).clone().fill_diagonal_(1)
     if (

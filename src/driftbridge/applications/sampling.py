@@ -15,12 +15,13 @@ from torch import Generator, Tensor
 from driftbridge import checks, solvers
 from driftbridge.costs import Cost
 from driftbridge.errors import InputError
-from driftbridge.estimates import MOST_PATHS, Weights, batches
+from driftbridge.estimates import MOST_PATHS, batches
 from driftbridge.marginals import Normal, Points
 from driftbridge.numerics.random import Seed, as_generator
 from driftbridge.numerics.tensors import as_real
 from driftbridge.references import Brownian, Diffusion
 from driftbridge.rollouts import Problem
+from driftbridge.weights import Weights
 
 TIME_STEPS = 96
 

@@ -67,10 +67,8 @@ def gentle(tracks: Tracks, pool: Tensor) -> Tensor:
     chords = np.diff(eye, axis=0) / gaps
     speeds = np.linalg.norm(chords @ tracks.states.mean(1).numpy(), axis=1, keepdims=True)
     speeds = speeds / (speeds.max() or 1.0) + 1e-9
-    before, after = (
-        (2 * gaps[1:] + gaps[:-1]) / speeds[:-1],
-        (gaps[1:] + 2 * gaps[:-1]) / speeds[1:],
-    )
+    before = (2 * gaps[1:] + gaps[:-1]) / speeds[:-1]
+    after = (gaps[1:] + 2 * gaps[:-1]) / speeds[1:]
     inner = (before * chords[:-1] + after * chords[1:]) / (before + after)
     tangents = np.vstack([(3 * chords[0] - inner[0]) / 2, inner, (3 * chords[-1] - inner[-1]) / 2])
     return _through(tracks, CubicHermiteSpline(tracks.times, eye, tangents))

@@ -72,10 +72,8 @@ def choose(
 
     def loss(settings: Settings, aligned: bool) -> float:
         """W1 favours shrunken clouds and the energy distance overlooks detail, so both count."""
-        (distance, energy, floor), (unit, first, _) = (
-            scores(settings, aligned),
-            scores(start, aligned),
-        )
+        distance, energy, floor = scores(settings, aligned)
+        unit, first, _ = scores(start, aligned)
         energy, first = energy + 4 * floor, first + 4 * floor  # under the floor it is only noise
         return float(distance / (unit or 1) + (energy / (first or 1)) ** 0.5) / 2 or 1.0
 
@@ -143,16 +141,12 @@ class _Fold:
     ) -> None:
         near = [k for k in range(len(times)) if 0 < abs(k - held) <= REACH + 1]
         some = {k: subsample(torch.arange(len(clouds[k])), ROWS, generator) for k in (*near, held)}
-        self.clouds, self.times = (
-            [clouds[k][some[k]].double() for k in near],
-            [times[k] for k in near],
-        )
+        self.clouds = [clouds[k][some[k]].double() for k in near]
+        self.times = [times[k] for k in near]
         self.rates = None if rates is None else [rates[held - 1][some[held - 1]]]
-        self.place, self.now, self.truth = (
-            near.index(held - 1),
-            times[held],
-            clouds[held][some[held]],
-        )
+        self.place = near.index(held - 1)
+        self.now = times[held]
+        self.truth = clouds[held][some[held]]
         self.pool = pooled([x for k, x in enumerate(clouds) if k != held], generator)
         self.seed, self.floor = as_integer(generator), energy_floor(self.truth, ROWS)
         self._plan, self._growth = cache(self._solve), cache(self._grow)

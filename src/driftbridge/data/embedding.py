@@ -185,11 +185,9 @@ class Embedding:
         rows, sums, squares = 0, 0.0, 0.0
         for block in self._blocks(parts):
             squared = block.power(2) if hasattr(block, "nnz") else block**2
-            rows, sums, squares = (
-                rows + block.shape[0],
-                sums + block.sum(0),
-                squares + squared.sum(0),
-            )
+            rows = rows + block.shape[0]
+            sums = sums + block.sum(0)
+            squares = squares + squared.sum(0)
         mean = np.asarray(sums).ravel() / rows
         variances = np.asarray(squares).ravel() / rows - mean**2
         used = np.sort(np.argsort(-variances, kind="stable")[:MOST_GENES])

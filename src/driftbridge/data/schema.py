@@ -99,10 +99,8 @@ class Schema:
 
     def decode(self, states: Tensor, start: np.ndarray | None = None) -> np.ndarray:
         """States `(..., active)` as features. Constants keep their value, or the one in `start`."""
-        constants, states = (
-            self.constants.numpy(),
-            states if self.image is None else states.flatten(-3),
-        )
+        constants = self.constants.numpy()
+        states = states if self.image is None else states.flatten(-3)
         values = np.empty((*states.shape[:-1], len(constants)))
         values[..., self.active.numpy()] = states.cpu().numpy()
         fixed = ~np.isnan(constants)

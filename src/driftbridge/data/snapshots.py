@@ -111,10 +111,8 @@ def gather(
         times, groups, counts = np.unique(stamps, return_inverse=True, return_counts=True)
         _check_course(table, times, counts)
         order = np.argsort(groups, kind="stable")
-        parts, annotations = (
-            np.split(parts[0][order], counts.cumsum()[:-1]),
-            annotations.iloc[order],
-        )
+        parts = np.split(parts[0][order], counts.cumsum()[:-1])
+        annotations = annotations.iloc[order]
         contexts, rates = (
             each and list(each[0][order].split(counts.tolist())) for each in (contexts, rates)
         )

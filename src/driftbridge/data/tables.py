@@ -126,10 +126,8 @@ class Table:
             part = replace(self, frame=self.frame.iloc[:, places], beside={})
             return part, places, [str(name) for name in part.frame.columns]
         else:
-            values, names = (
-                given.detach().cpu().numpy() if isinstance(given, Tensor) else given,
-                None,
-            )
+            values = given.detach().cpu().numpy() if isinstance(given, Tensor) else given
+            names = None
         if np.ndim(values) not in (1, 2) or len(values) != len(self.frame):
             raise InputError(
                 f"{option} must name a column or hold one value for each of the "

@@ -122,10 +122,8 @@ def residuals(process: Process, t: float, x: Any = None, *, seed: Seed = None) -
         gradient: Callable[[Tensor, float], Tensor], rate: Callable[[Tensor], Tensor]
     ) -> float:
         later, earlier = ((gradient(x, at) * way).flatten(1).sum(1) for at in (t + dt, t - dt))
-        in_time, in_space = (
-            (later - earlier) / (2 * dt),
-            (rate(x + h * way) - rate(x - h * way)) / (2 * h),
-        )
+        in_time = (later - earlier) / (2 * dt)
+        in_space = (rate(x + h * way) - rate(x - h * way)) / (2 * h)
         free = in_space.isfinite()  # beside a wall there is no derivative
         size = in_time[free].norm() + in_space[free].norm() + later[free].norm() / span
         return float(

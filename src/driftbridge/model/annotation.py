@@ -65,11 +65,9 @@ def findings(
     if model.report["kind"] != "flow":
         if start is None and schema.time_place(found) is None:
             raise InputError(f"{found.name} has no time column. Give the cells' time as start.")
-        x, starts, process = (
-            model.states(found),
-            model.starts(found, start),
-            model.conditioned(found),
-        )
+        x = model.states(found)
+        starts = model.starts(found, start)
+        process = model.conditioned(found)
         motion = torch.empty_like(x)
         for t in np.unique(starts).tolist():
             for rows in torch.from_numpy(starts == t).nonzero()[:, 0].split(20_000):

@@ -142,11 +142,9 @@ class Rivals:
 
     def _field(self, sigma: float, span: int) -> CloudField:
         if (sigma, span) not in self._fields:
-            (x, y), ends, grown = (
-                self.rows[span : span + 2],
-                self.model.times[span : span + 2],
-                self.model.grown,
-            )
+            x, y = self.rows[span : span + 2]
+            ends = self.model.times[span : span + 2]
+            grown = self.model.grown
             path = Pinned(Brownian(sigma), ends)
             plan = bridge_plan(
                 Points(x, None if grown is None else grown.factor(x, *ends)), Points(y), path, 1e-3
@@ -227,11 +225,9 @@ def _annotated(model: Fitted, found: Table, by: Any) -> Fitted:
         return model
     if not (model.schema.has(found, by) and model.schema.has(found, time)):
         return model
-    x, starts, piece = (
-        model.states(found),
-        model.starts(found, None),
-        model.conditioned(found).pieces[0],
-    )
+    x = model.states(found)
+    starts = model.starts(found, None)
+    piece = model.conditioned(found).pieces[0]
     groups = [np.flatnonzero(starts == t) for t in model.times]
     if not all(map(len, groups)):
         return model

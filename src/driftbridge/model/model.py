@@ -52,10 +52,8 @@ class Model(Fitted):
         if self.schema.labels is None:
             raise InputError("This model was fitted without labels. Fit it with label= (--label).")
         context = self.schema.labels.bind(label)
-        process, atlas = (
-            self.process.given(context, guidance, interval),
-            self.atlas and self.atlas.only(context),
-        )
+        process = self.process.given(context, guidance, interval)
+        atlas = self.atlas and self.atlas.only(context)
         return Model(process, self.schema, self.report, self.bend, self.grown, atlas)
 
     def sample(self, n: int, at: Any = None, *, seed: Seed = None, **options: Any) -> Any:
@@ -130,11 +128,9 @@ class Model(Fitted):
         table, schema = self.read(rows), self.schema
         places = schema.locate(table)
         values, stop = table.numbers(places), self.moment(stop, "stop", self.times[-1])
-        starts, states, process = (
-            self.starts(table, start),
-            schema.encode(values),
-            self.conditioned(table),
-        )
+        starts = self.starts(table, start)
+        states = schema.encode(values)
+        process = self.conditioned(table)
         if start is None and (starts == stop).all():
             raise InputError(
                 f"The rows would start at time {stop:g}, where they stop. Give their time as start."
@@ -248,10 +244,8 @@ class Model(Fitted):
 
         Both are observed times, by default the first and last. An earlier `stop` gives ancestors.
         """
-        start, stop = (
-            self.moment(start, "start", self.times[0]),
-            self.moment(stop, "stop", self.times[-1]),
-        )
+        start = self.moment(start, "start", self.times[0])
+        stop = self.moment(stop, "stop", self.times[-1])
         return fates.transitions(self, start, stop, by, as_generator(seed))
 
     def growth(self, rows: Any, start: Any = None) -> Any:

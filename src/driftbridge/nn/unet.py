@@ -17,14 +17,10 @@ class _Block(nn.Module):
 
     def __init__(self, width: int, code_size: int) -> None:
         super().__init__()
-        self.first, self.norm = (
-            nn.Conv2d(width, width, 3, padding=1),
-            nn.GroupNorm(8, width, affine=False),
-        )
-        self.second, self.film = (
-            zeroed(nn.Conv2d(width, width, 3, padding=1)),
-            nn.Linear(code_size, 2 * width),
-        )
+        self.first = nn.Conv2d(width, width, 3, padding=1)
+        self.norm = nn.GroupNorm(8, width, affine=False)
+        self.second = zeroed(nn.Conv2d(width, width, 3, padding=1))
+        self.film = nn.Linear(code_size, 2 * width)
 
     def forward(self, x: Tensor, code: Tensor) -> Tensor:
         scale, shift = self.film(code)[:, :, None, None].chunk(2, 1)
@@ -56,10 +52,8 @@ class UNet(Network):
         jumps: bool = False,
     ) -> None:
         super().__init__(heads, classes, context, guided, jumps, size=64)
-        self.shape, self.width = (
-            image_shape(shape),
-            checks.count(width, "width", least=8, most=2048) // 8 * 8,
-        )
+        self.shape = image_shape(shape)
+        self.width = checks.count(width, "width", least=8, most=2048) // 8 * 8
         channels, levels = self.shape[0], max(1, math.ceil(math.log2(max(self.shape[1:]) / 16)))
         widths = [self.width] + [2 * self.width] * levels
         steps = list(pairwise(widths))

@@ -19,10 +19,8 @@ def log_sums(x: Tensor, y: Tensor, h: Tensor) -> Tensor:
     queries = pad(pad(x.float(), (0, 1), value=1.0), (0, spare))[None, None]
     keys = pad(torch.cat([y, (h - centre)[:, None]], 1).float(), (0, spare))[None, None]
     if x.is_cuda:
-        attend, values = (
-            torch.ops.aten._scaled_dot_product_efficient_attention,
-            keys[..., :8].contiguous(),
-        )
+        attend = torch.ops.aten._scaled_dot_product_efficient_attention
+        values = keys[..., :8].contiguous()
         found = attend(queries, keys, values, None, True, scale=1.0)[1]
     else:
         found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(

@@ -274,10 +274,8 @@ class Kernel:
                 room = min(
                     own[-1].stop - first, self.memory // (len(clouds.y) * self.dtype.itemsize)
                 )
-                keep, place = (
-                    rows.stop - first <= room,
-                    slice(rows.start - first, rows.stop - first),
-                )
+                keep = rows.stop - first <= room
+                place = slice(rows.start - first, rows.stop - first)
                 block = self._dense(
                     rows, clouds.buffer("kept", room, self.dtype)[place] if keep else None
                 )

@@ -148,10 +148,8 @@ def sinkhorn(
     x, y = (z.detach().flatten(1).to(x.device, torch.float64, copy=True) for z in (x, y))
     a, b = as_weights(a, x, "a"), as_weights(b, y, "b")
     epsilon, tol = checks.number(epsilon, "epsilon", least=0), checks.number(tol, "tol", above=0)
-    limit, memory = (
-        checks.count(max_iterations, "max_iterations"),
-        checks.count(memory, "memory", least=0),
-    )
+    limit = checks.count(max_iterations, "max_iterations")
+    memory = checks.count(memory, "memory", least=0)
 
     # Points without weight take no part, and get their potentials afterwards.
     whole, in_x, in_y = Clouds.standardised(x, y, a, b), a.nonzero()[:, 0], b.nonzero()[:, 0]

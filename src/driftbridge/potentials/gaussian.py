@@ -76,10 +76,8 @@ class GaussianField(Solved):
         r = self.reference.transition(*self.interpolant.times)[0]
         gain = torch.linalg.solve(self.covs[0], self.cross) / r
         gains, axes = torch.linalg.eigh((gain + gain.T)[None] / 2)
-        centres, path = (
-            self.means * self.means.new_tensor([[r], [1]]),
-            Pinned(self.reference, self.times),
-        )
+        centres = self.means * self.means.new_tensor([[r], [1]])
+        path = Pinned(self.reference, self.times)
         potential = MixturePotential(path, False, centres, 0 * gains[:, 0], 0 * gains, gains, axes)
         return -potential(x.flatten(1).double(), t)[0]
 

@@ -68,7 +68,7 @@ def flow(
         guided: A range of guidance scales to learn, such as (1, 4), for guidance in one pass.
         steps: Of training. By default they grow with the data.
         seed: Fixes the result.
-        recipe: As for `matching_loss`. Given a null, as ours have, `drop` is 0.1, or 0.3 if `guided`.
+        recipe: As for `matching_loss`. With a null, `drop` is 0.1, or 0.3 if `guided`.
     """
     field, coupling, report, _ = _teach(
         data, source, context, pairing, network, null, guided, False, steps, seed, recipe

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from driftbridge import checks
 from driftbridge.costs import Cost
-from driftbridge.densities import Density, Outline, lay_grid
+from driftbridge.densities import Density
 from driftbridge.errors import InputError, NumericalError
 from driftbridge.interpolants import Pinned
 from driftbridge.numerics.grids import Grid, log_of
@@ -19,6 +19,7 @@ from driftbridge.numerics.separable import GridKernel, solve_gaussian
 from driftbridge.numerics.sinkhorn import Iterate
 from driftbridge.numerics.splitting import HEADROOM, Splitting
 from driftbridge.numerics.tensors import as_span
+from driftbridge.outlines import Outline, lay_grid
 from driftbridge.potentials.grid import RESOLVED, GridField, Spread
 from driftbridge.process import Process
 from driftbridge.references import Linear, Reference, as_reference
@@ -111,10 +112,8 @@ def _linear(
     first, last = first - math.log(cells.volume), last + (constant - math.log(cells.volume))
     kl = best.value + constant - math.log(cells.volume)
     steepness = math.sqrt(2 * max(kl, 0) / q)
-    ahead, behind = (
-        Spread(path, False, cells, last, steepness),
-        Spread(path, True, cells, first, steepness),
-    )
+    ahead = Spread(path, False, cells, last, steepness)
+    behind = Spread(path, True, cells, first, steepness)
     report = {"error": best.error, "iterations": kernel.passes, "kl": kl}
     return GridField(path.reference, path.times, ahead, behind), report
 

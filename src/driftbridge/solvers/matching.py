@@ -126,10 +126,8 @@ def match(
         teacher: Examples for some of a coupling's pairs, if the interpolant cannot supply them.
         pace: The share of the usual learning rate.
     """
-    spatial, (rest, held) = (
-        _is_spatial(field, coupling),
-        parts or hold_out(field, coupling, generator),
-    )
+    spatial = _is_spatial(field, coupling)
+    rest, held = parts or hold_out(field, coupling, generator)
 
     def taught(part: Coupling, index: Tensor) -> Examples:
         if teacher is not None:

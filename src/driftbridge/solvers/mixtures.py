@@ -64,10 +64,8 @@ def mixture(
     @torch.inference_mode(False)
     def fit(backward: bool) -> MixturePotential:
         (start, before, narrow), (end, after, wide) = sides[:: -1 if backward else 1]
-        times, own = (
-            path.times[:: -1 if backward else 1],
-            as_generator(seeds[backward], before.device),
-        )
+        times = path.times[:: -1 if backward else 1]
+        own = as_generator(seeds[backward], before.device)
         gain, q = path.reference.toward(times[0], times[1], backward)
         with progress("Fitting a mixture"):
             choice = choose(start, end, q / (gain * narrow * wide), components, full, own)

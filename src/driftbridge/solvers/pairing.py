@@ -200,10 +200,8 @@ def recoupled(
         heads.append(torch.full_like(rows, 1 - side))
         outs.append(torch.arange(len(rows), device=rows.device) >= count)
     path, out = torch.cat(paths, 1), torch.cat(outs)
-    index, context = (
-        torch.arange(len(out), device=out.device),
-        torch.cat(contexts) if contexts else None,
-    )
+    index = torch.arange(len(out), device=out.device)
+    context = torch.cat(contexts) if contexts else None
     coupling = Coupling(path[0], path[-1], index, index, context, head=torch.cat(heads))
     return coupling.subset(~out), None if held is None else coupling.subset(out), path
 
@@ -221,10 +219,8 @@ def movement(
     ends = Ends(
         [Points(pairs.x0), Points(pairs.x1)], None if pairs.context is None else [pairs.context] * 2
     )
-    old, rows = (
-        [centred(x) for x in (pairs.x0, pairs.x1)],
-        torch.arange(count, device=generator.device),
-    )
+    old = [centred(x) for x in (pairs.x0, pairs.x1)]
+    rows = torch.arange(count, device=generator.device)
     unit = math.sqrt(float(old[0].square().sum() * old[1].square().sum())) / count or 1.0
     gains, halves, marginals = [], [], []
     for side in (0, 1):

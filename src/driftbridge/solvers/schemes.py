@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,13 +11,11 @@ from torch import Tensor
 
 from driftbridge import checks
 from driftbridge.costs import Cost
-from driftbridge.densities import Density, Outline, lay_grid
 from driftbridge.errors import InputError, warn
-from driftbridge.numerics.grids import Grid, filled, log_of
+from driftbridge.numerics.grids import Grid, filled
 from driftbridge.numerics.splitting import Splitting
-from driftbridge.numerics.tensors import as_times
 from driftbridge.potentials.grid import Stepped
-from driftbridge.references import Reference, as_reference
+from driftbridge.references import Reference
 
 LEAST_STEPS, MOST_STEPS = 16, 2**14
 MOST_WORK = 2**26
@@ -226,49 +224,3 @@ def recorded(splitting: Splitting, logs: Tensor, backward: bool) -> Stepped:
         if splitting.added(*span) < grid.coarsest**2 / 2:
             return Stepped(grid, tables)
         tables[other] = splitting.leap(logs, span, backward)
-
-
-def fokker_planck(
-    density: Any,
-    reference: Reference,
-    times: Any = (0, 1),
-    *,
-    box: Any = None,
-    shape: Any = None,
-    steps: int | None = None,
-) -> list[Density]:
-    """Evolve a density by ∂p/∂t = −∇·(f p) + (σ²/2)Δp, in one to three dimensions.
-
-    Mass stays positive and totals 1, and the error is of second order in the cell and the step.
-
-    Args:
-        density, box, shape, steps: As for `solvers.grid`. The box grows as the mass spreads.
-        times: Rising; the density is that of the first.
-
-    Returns:
-        The density at each time, all on one grid.
-    """
-    times = as_times(times)
-    if len(times) < 2 or times[0] > times[-1]:
-        raise InputError("times must be two or more that rise: diffusion cannot be run backward.")
-    reference = as_reference(reference, (times[0], times[-1]), "fokker_planck")
-    noise, outline = reference.added(times[0], times[-1]) ** 0.5, Outline(density, "density", box)
-    grid = lay_grid([outline], box, shape, noise / 5, 4 * noise)
-    for wider, (mass,), edges in widenings(grid, [outline.masses(grid)], 4 * noise):
-
-        def evolve(
-            splitting: Splitting, before: Tensor | None, mass: Tensor = mass
-        ) -> tuple[Tensor, float]:
-            asked = [splitting.knots.index(t) for t in times]
-            watched = range(0, len(splitting.knots), max(1, len(splitting.knots) // 16))
-            found = splitting.sweep(log_of(mass), False, {*asked, *watched})[1]
-            edges[:] = at_edges([logs.exp() for logs in found.values()])  # noqa: B023
-            now = torch.stack([found[index] for index in asked]).exp()
-            if max(edges) > EDGE:  # noqa: B023
-                return now, 0.0  # refining is of no use until the box is wider
-            return now, 0.0 if before is None else float(
-                (now - before).abs().flatten(1).sum(1).max()
-            )
-
-        masses = Scheme(wider, reference, None, times).refine(steps, evolve, TIME_TOL / 10)[1]
-    return [Density(mass, wider.box) for mass in masses]

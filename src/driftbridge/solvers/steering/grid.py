@@ -146,10 +146,8 @@ def _terminal(problem: Problem, cells: Grid) -> Tensor:
     offsets = torch.cartesian_prod(
         *[(torch.arange(count).double() + 0.5) / count - 0.5] * problem.size
     )
-    final, total = (
-        partial(problem.cost.final, t=problem.times[1]),
-        torch.full((cells.size,), -math.inf).double(),
-    )
+    final = partial(problem.cost.final, t=problem.times[1])
+    total = torch.full((cells.size,), -math.inf).double()
     for offset in offsets.view(-1, problem.size):
         total = torch.logaddexp(total, -final(points + offset * cells.spacing))
     return (total - math.log(len(offsets))).clamp(min=NOTHING).view(cells.shape)

@@ -18,7 +18,7 @@ Weights are tempered until half of the paths count, which keeps each round withi
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -26,14 +26,15 @@ from torch import Generator, Tensor
 
 from driftbridge import ranks
 from driftbridge.errors import InputError, warn
-from driftbridge.estimates import Weights
 from driftbridge.fields import Controlled
 from driftbridge.nn.mlp import Steering
-from driftbridge.numerics.random import as_integer, borrowed_global_state, normal_like, permutation
+from driftbridge.numerics.random import as_integer, borrowed_global_state, permutation
 from driftbridge.numerics.resuming import CONFER
 from driftbridge.numerics.train import Batches, train
 from driftbridge.rollouts import Problem, Rollout
+from driftbridge.solvers.steering.adjoints import adjoints, is_smooth
 from driftbridge.solvers.steering.integral import estimated_value
+from driftbridge.weights import Weights
 
 PATHS, GROUP, BATCH = 1024, 16, 1024
 STEPS, MORE = 3000, 3
@@ -115,7 +116,7 @@ def learned(
     problem: Problem, method: str, steps: int | None, time_steps: int | None, generator: Generator
 ) -> tuple[Learned, dict[str, Any]]:
     """Train by "adjoint" targets alone, "weighted" ones alone, or for "neural", their mix."""
-    smooth = method != "weighted" and _smooth(problem, generator)
+    smooth = method != "weighted" and is_smooth(problem, generator)
     if method == "adjoint" and not smooth:
         raise InputError(
             "Adjoint matching needs a drift and costs that are finite, continuous and made of "
@@ -213,10 +214,10 @@ class _Teacher:
         # A few survivors show little but their own noise, which more steps would only learn.
         count = min(64, 4 + int(paths.cost.isfinite().sum()) // 8)
         if self.in_step:  # processes can save only where all their rounds end
-            order, count = (
-                order[torch.arange(2 * CONFER * BATCH).to(order) % min(len(order), count * BATCH)],
-                2 * CONFER,
-            )
+            order = order[
+                torch.arange(2 * CONFER * BATCH).to(order) % min(len(order), count * BATCH)
+            ]
+            count = 2 * CONFER
         for chosen in order[: count * BATCH].split(BATCH):
             yield inputs[chosen], clock[chosen, 0], target[chosen], weight[chosen]
 
@@ -285,7 +286,7 @@ class _Teacher:
                 # Weights would hide the paths that run away, which the feedback must learn from.
                 loud, weights = loud / self.beta**2, torch.ones_like(weights)
             inverse = None if reference.matrix is None else reference.matrix.pinverse()
-            for k, slope, restart in _adjoints(self.problem, paths.states, times):
+            for k, slope, restart in adjoints(self.problem, paths.states, times):
                 noise = reference.noise(times[k]) or 1.0
                 miss = -noise * reference.gather(slope) - controls[k]
                 # A far target is approached by doubling, or the next paths would overshoot it.
@@ -303,68 +304,3 @@ class _Teacher:
                 shares.append(share.mean())
             self.share = float(torch.stack(shares).mean())
         return controls + changes, changes.square().mean((1, 2), keepdim=True) + 1e-12
-
-
-def _adjoints(
-    problem: Problem, states: Tensor, times: list[float]
-) -> Iterator[tuple[int, Tensor, Callable[[Tensor], Any]]]:
-    """For each step, last first: its index, the adjoint at its start, and a way to add to that."""
-
-    def pullback(k: int) -> Callable[[Tensor], Tensor]:
-        with torch.enable_grad():
-            x = states[k].clone().requires_grad_()
-            drift, rate = problem.reference.drift(x, times[k]), problem.cost.rate(x, times[k])
-        own = _slope(rate, x, torch.ones_like(rate))
-        return lambda a: own + _slope(drift, x, a)
-
-    with torch.enable_grad():
-        x = states[-1].clone().requires_grad_()
-        final = problem.cost.final(x, times[-1])
-    adjoint, later = _slope(final, x, torch.ones_like(final)).clone(), pullback(len(times) - 1)
-    for k in range(len(times) - 1)[::-1]:
-        h, now = times[k + 1] - times[k], pullback(k)
-        first = later(adjoint)
-        adjoint, later = (
-            (adjoint + h / 2 * (first + now(adjoint + h * first)))
-            .nan_to_num_(0)
-            .clamp_(-1e15, 1e15),
-            now,
-        )
-        yield k, adjoint, adjoint.add_
-
-
-def _slope(value: Tensor, x: Tensor, way: Tensor) -> Tensor:
-    """way′ ∂value/∂x, which is 0 if the value shows no dependence."""
-    if not value.requires_grad:
-        return torch.zeros_like(x)
-    return torch.autograd.grad(value, x, way, retain_graph=True, materialize_grads=True)[0]
-
-
-def _smooth(problem: Problem, generator: Generator) -> bool:
-    """Whether gradients account for how the functions change. A jump has a gradient of 0."""
-    steps, free = problem.pilot
-    knots, cost, way = problem.knots(steps), problem.cost, normal_like(free[0], generator)
-    tests: list[tuple[Callable[[Tensor, float], Tensor], int]] = [(cost.final, steps)] * 4
-    for k in range(0, steps + 1, steps // 4):
-        tests += [(cost.rate, k), (lambda x, t: (problem.reference.drift(x, t) * way).sum(1), k)]
-    for function, k in tests:
-        start = free[k] + 0.5 * problem.noise * normal_like(way, generator)
-        move, found = 0.2 * problem.noise * normal_like(way, generator), []
-        for share in (0, 0.5, 1):
-            with torch.enable_grad():
-                x = (start + share * move).requires_grad_()
-                try:
-                    value = function(x, knots[k])
-                except RuntimeError:  # it leaves torch, as through NumPy
-                    return False
-            found.append((value.detach(), (_slope(value, x, torch.ones_like(value)) * move).sum(1)))
-        change, simpson = (
-            found[2][0] - found[0][0],
-            (found[0][1] + 4 * found[1][1] + found[2][1]) / 6,
-        )
-        if not (
-            change.isfinite().all()
-            and (change - simpson).norm() <= 0.1 * change.norm() + 1e-5 * found[0][0].norm()
-        ):
-            return False
-    return True
