@@ -4,6 +4,7 @@ from helpers import cross, relative, two_modes
 from torch import nn
 
 import driftbridge as db
+from driftbridge.numerics.cpu import trainable
 from driftbridge.regression import Recipe, examples
 
 
@@ -178,3 +179,14 @@ def test_progress_shows_only_on_a_terminal(capsys, monkeypatch):
 def test_a_network_of_the_wrong_shape_is_named():
     with pytest.raises(db.InputError, match=r"shape \(8, 1\), not \(8, 2\)"):
         db.matching_loss(db.Predictor(Own(2)), db.Pairs.from_noise(torch.zeros(8)))
+
+
+@pytest.mark.parametrize("shape", [(600, 128), (3, 200, 128)])
+def test_the_faster_layer_has_torchs_own_gradients_of_two_orders(shape):
+    given = [torch.randn(size, requires_grad=True) for size in (shape, (96, 128), (96,))]
+    found = []
+    for layer in (trainable, nn.functional.linear):
+        first = torch.autograd.grad(layer(*given).mul(0.1).sin().sum(), given, create_graph=True)
+        found.append([*first, *torch.autograd.grad(sum(g.square().sum() for g in first), given)])
+    for ours, theirs in zip(*found, strict=True):
+        assert (ours - theirs).norm() < 1e-4 * theirs.norm()

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 BLOCK = 2**20
 """Entries of a matrix that stay in a CPU's cache, together with a float32 copy."""
-LARGE = 2**19
-"""Multiplications in a product from which oneDNN repays its set-up."""
+LARGE, LARGE_TRAINED = 2**19, 2**22
+"""Multiplications in a product from which oneDNN repays its set-up, and a gradient's too."""
 MANY = 1000
 """Rows from which looking at every torch call repays its cost."""
 
@@ -49,24 +49,38 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(input, weight, bias)
 
 
-class _Frozen(torch.autograd.Function):
-    """`linear`, differentiable any number of times in its input but not in its weights."""
+class _Linear(torch.autograd.Function):
+    """`linear`, with gradients of any order. That of the input is `linear` again."""
 
     @staticmethod
-    def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        context.weight = weight
+    def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(input if weight.requires_grad else None, weight)
         return linear(input, weight, bias)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return _frozen(gradients[0], context.weight.T.contiguous()), None, None
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (input, weight), (gradient,) = context.saved_tensors, gradients
+        needed, rows = context.needs_input_grad, gradient.reshape(-1, len(weight))
+        return (
+            trainable(gradient, weight.T) if needed[0] else None,
+            rows.T @ input.reshape(len(rows), -1) if needed[1] else None,
+            rows.sum(0) if needed[2] else None,
+        )
+
+
+def trainable(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, for use under gradients too."""
+    if not torch.is_grad_enabled():
+        return linear(input, weight, bias)
+    if weight.ndim == 2 and input.numel() * len(weight) >= LARGE_TRAINED:
+        return _Linear.apply(input, weight, bias)
+    return torch.nn.functional.linear(input, weight, bias)
 
 
 def _frozen(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    fixed = all(part is None or part.is_leaf for part in (weight, bias))  # not made from the input
-    if fixed and weight.ndim == 2 and input.numel() * len(weight) >= LARGE:
-        return _Frozen.apply(input, weight.detach(), None if bias is None else bias.detach())
-    return torch.nn.functional.linear(input, weight, bias)
+    if all(part is None or part.is_leaf for part in (weight, bias)):  # not made from the input
+        weight, bias = weight.detach(), None if bias is None else bias.detach()
+    return trainable(input, weight, bias)
 
 
 class _FastLinear(TorchFunctionMode):
@@ -78,6 +92,11 @@ class _FastLinear(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return (self.product if func is torch.nn.functional.linear else func)(*args, **kwargs or {})
+
+
+def fast_training(x: Tensor) -> AbstractContextManager[Any]:
+    """A block within which linear layers are `trainable`. Forward-mode derivatives cannot be."""
+    return _FastLinear(trainable) if _ONEDNN and x.is_cpu else nullcontext()
 
 
 def fast_layers(x: Tensor, *, frozen: bool = False) -> AbstractContextManager[Any]:

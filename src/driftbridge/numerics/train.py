@@ -31,7 +31,7 @@ from driftbridge.numerics.resuming import Saver
 Batch = TypeVar("Batch")
 
 MOST_STEPS = 100_000_000
-CHECKS = 20
+CHECKS, LEAST_BETWEEN = 20, 20
 PATIENCE = 6
 WARM_UP = 0.03
 MEMORY = 0.05
@@ -92,8 +92,8 @@ def train(
         loss: Draws a batch and returns a scalar.
         steps: The length of the schedule.
         held_out: Returns one loss for each held-out example, the same examples at every call.
-            It is called 20 times. The latest weights within half a standard error of the best
-            are kept, and training stops after six checks without such weights.
+            It is called up to 20 times. The latest weights within half a standard error of the
+            best are kept, and training stops after six checks without such weights.
         learning_rate: At the peak.
         description: For the progress bar.
         seed: Fixes torch's global random numbers within `loss`. If that draws from a generator,
@@ -160,7 +160,8 @@ class _Run:
 
     def advance(self, value: Tensor, learning_rate: float) -> None:
         self.step += 1
-        share, every = (self.step - 0.5) / self.steps, math.ceil(self.steps / CHECKS)
+        share = (self.step - 0.5) / self.steps
+        every = math.ceil(self.steps / CHECKS)
         self.optimiser.step(
             value, learning_rate * min(share / WARM_UP, (1 - share) / (1 - WARM_UP))
         )
@@ -176,7 +177,9 @@ class _Run:
                     f"The loss became {self.loss} by step {self.step}. Check the network and the "
                     "data for NaN, or lower learning_rate."
                 )
-            self.keeper.check(self.step)
+            # A check costs as much as several steps, so a short training has fewer.
+            if self.step % LEAST_BETWEEN < every or self.step == self.steps:
+                self.keeper.check(self.step)
 
     def state(self) -> dict[str, Any]:
         """Of a finished run, only what it leaves behind."""

@@ -131,7 +131,7 @@ def reflow(
     The result needs far fewer steps. Its pairs are not independent, so it has no score.
 
     Args:
-        n: Paths to draw. By default 50,000, or fewer for large states.
+        n: Paths to draw. By default 50,000, or fewer for large states or few steps.
         context: For a conditional flow, contexts to draw from, such as those it was trained on.
     """
     old, generator = process.field, as_generator(seed)
@@ -141,7 +141,9 @@ def reflow(
         )
     if bool(old.conditional) != (context is not None):
         raise InputError("Pass context= exactly if the flow is conditional.")
-    n = min(50_000, 2**22 // math.prod(old.event or (1,))) if n is None else checks.count(n, "n")
+    useful = math.inf if steps is None else max(32 * checks.count(steps, "steps"), 1000)
+    room = int(min(50_000, 2**22 // math.prod(old.event or (1,)), useful))
+    n = room if n is None else checks.count(n, "n")
     x0 = process.sample(n, process.times[0], seed=generator)
     generator, bound = as_generator(generator, x0.device), process
     if context is not None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from driftbridge.couplings import Coupling, Pairs
 from driftbridge.interpolants import Interpolant
 from driftbridge.losses import squared_errors
 from driftbridge.nn import MLP, Network, Transformer, UNet
+from driftbridge.numerics.cpu import fast_training
 from driftbridge.numerics.devices import place, reduced_precision
 from driftbridge.numerics.pursuit import MOST_ROWS, odd_directions
 from driftbridge.numerics.random import borrowed_global_state, subsample
@@ -160,9 +161,14 @@ def match(
         rest.refresh(count)
         return taught(rest, index).split(size)
 
+    def faster(batch: Examples) -> AbstractContextManager[Any]:
+        if wide:
+            return reduced_precision(next(field.parameters()).device)
+        return fast_training(batch.inputs) if isinstance(field.network, MLP) else nullcontext()
+
     def loss() -> Tensor:
         batch = next(batches)
-        with reduced_precision(next(field.parameters()).device) if wide else nullcontext():
+        with faster(batch):
             return squared_errors(field, batch, recipe.rule).mean()
 
     batches, steps = Batches(several), budget(max(_sizes(coupling))) if steps is None else steps

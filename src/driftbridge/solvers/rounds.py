@@ -16,6 +16,7 @@ from driftbridge.solvers.nonlinear import Paths, Pushed
 from driftbridge.solvers.pairing import Ends, movement, recoupled
 
 MOST, MOST_FOR_IMAGES, LEAST_NONLINEAR = 6, 2, 4
+LEAST_PAIRS = 600
 MOVED, TURNED = 0.005, 0.03
 """Changes of correlation, beyond chance, under which the coupling counts as settled."""
 LATER_PACE = 0.3
@@ -54,6 +55,9 @@ class Rounds:
 
     def run(self, recipe: Recipe, steps: int, rounds: int | None) -> None:
         """Exactly `rounds` rounds, or as many as it takes. Each joins the process's report."""
+        # Simulating more pairs than a short training can learn from would take most of its time.
+        useful = max(steps * (4 if self.images else 40), LEAST_PAIRS)
+        self.count, self.probes = min(self.count, useful), min(self.probes, useful // 2)
         report, teacher = self.process.report, self.paths.teach if self.paths else None
         report["rounds"], pace, done = [], 1.0, 0
         for index in range(rounds or (MOST_FOR_IMAGES if self.images else MOST)):

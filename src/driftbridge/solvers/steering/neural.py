@@ -28,6 +28,7 @@ from driftbridge import ranks
 from driftbridge.errors import InputError, warn
 from driftbridge.fields import Controlled
 from driftbridge.nn.mlp import Steering
+from driftbridge.numerics.cpu import fast_training
 from driftbridge.numerics.random import as_integer, borrowed_global_state, permutation
 from driftbridge.numerics.resuming import CONFER
 from driftbridge.numerics.train import Batches, train
@@ -159,7 +160,9 @@ class _Teacher:
 
         def loss() -> Tensor:
             inputs, clock, target, weight = next(batches)
-            return ((self.field.run(inputs, clock) - target).square() * weight).mean()
+            with fast_training(inputs):
+                found = self.field.run(inputs, clock)
+            return ((found - target).square() * weight).mean()
 
         training = train(
             self.field,
