@@ -21,6 +21,7 @@ def test_a_sheet_with_a_title_gaps_and_dates(tmp_path):
         TABLE.assign(cell=[f"c{k}" for k in range(24)]).to_excel(book, startrow=3, startcol=1)
         book.sheets["Sheet1"]["A1"] = "Cells, sorted"
         book.book.create_sheet("Empty")
+        book.book.create_sheet("Read me", 0)["A1"] = "Sorted in May 2024"
     assert_is_the_table(gather(path, None, "day", None))
     TABLE.assign(day=pd.Timestamp("2024-02-27") + pd.to_timedelta(TABLE.day, "D")).to_excel(path)
     assert gather(path, None, "day", None).times == [0, 1, 8]

@@ -187,3 +187,13 @@ def test_the_commands_keep_ids_and_write_labels_as_text(model, data, tmp_path):
     assert np.allclose(found.low, model.fates(data[:20], seed=0).low)
     run_command("transitions", tmp_path / "run", "-o", tmp_path / "table.csv")
     assert pd.read_csv(tmp_path / "table.csv")["at 0"].tolist() == ["'=high", "low"]
+
+
+@pytest.mark.parametrize("option", ["keep", "label"])
+def test_an_accent_is_one_class_in_either_form_and_a_slip_is_pointed_out(option):
+    kinds = ["na\u00efve"] * 30 + ["nai\u0308ve"] * 10 + ["B"] * 39 + ["b"]
+    rows = pd.DataFrame({"x": np.arange(160) / 7, "day": np.repeat([0, 1], 80), "kind": kinds * 2})
+    with pytest.warns(db.DriftbridgeWarning, match="'b' .2 rows. is a class apart from 'B'"):
+        model = db.fit(rows, time="day", steps=5, **{option: "kind"})
+    found = model.report["labels"] or list(model.transitions().index)
+    assert found == ["B", "b", "na\u00efve"]

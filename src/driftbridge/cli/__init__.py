@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so `--help` does not wait for torch."""
 
+import io
 import os
 import sys
 import warnings
@@ -14,6 +15,8 @@ from driftbridge.errors import DriftbridgeError
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. Errors and warnings are printed as plain sentences."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot take every name
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings(), ExitStack() as stack:
         warnings.showwarning = lambda message, *_, **__: print(
             f"Warning: {message}", file=sys.stderr

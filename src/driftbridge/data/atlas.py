@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from driftbridge import checks
-from driftbridge.data.names import TYPE, key
+from driftbridge.data.names import TYPE, as_classes, key
 from driftbridge.data.tables import Table
 from driftbridge.errors import InputError
 from driftbridge.numerics.random import permutation
@@ -61,6 +61,7 @@ class Atlas:
 
         classes, codes = {}, {}
         for name, column in annotations.items():
+            column = as_classes(column)
             found, values = pd.factorize(column, sort=column.dtype != object)
             order = np.argsort(values.astype(str)) if column.dtype == object else range(len(values))
             classes[name] = [_spelt(values[k]) for k in order]
@@ -120,7 +121,8 @@ def annotations_of(
             continue
         column, used, _ = table.side(given, f"keep[{name!r}]")
         found[str(name)], places = column.frame.iloc[:, 0], places + used
-        checks.count(found[str(name)].nunique(), f"The count of {name!r} values", most=MOST_CLASSES)
+        count = found[str(name)].nunique()
+        checks.count(count, f"The count of {name!r} values", least=0, most=MOST_CLASSES)
     return found, places
 
 

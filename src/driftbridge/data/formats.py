@@ -1,6 +1,7 @@
 """The binary formats of tables: NumPy's, Parquet and Excel."""
 
 import io
+import re
 import warnings
 import zipfile
 from pathlib import Path
@@ -17,6 +18,7 @@ TEXTS = (".csv", ".tsv", ".txt", ".tab", ".dat", "")
 ARRAYS, PARQUETS, WORKBOOKS = (".npy", ".npz"), (".parquet", ".pq"), (".xlsx", ".xlsm")
 SUFFIXES = (*TEXTS, *ARRAYS, *PARQUETS, *WORKBOOKS, ".h5ad")
 SHEET_ROWS, SHEET_COLUMNS = 2**20 - 1, 2**14
+_DIGIT = re.compile(r"\s*[-−]?\.?\d")
 
 
 def read_arrays(path: Path, mapped: bool = False) -> dict[str, np.ndarray]:
@@ -44,8 +46,10 @@ def read_parquet(path: Path) -> pd.DataFrame:
 
 
 def sheets(path: Path) -> list[str]:
-    """The names of a workbook's sheets that hold anything."""
-    return [name for name, top in _read_sheets(path, None, 50).items() if not top.empty]
+    """The names of a workbook's sheets of data. Beside tables of numbers, notes do not count."""
+    tops = {name: top for name, top in _read_sheets(path, None, 50).items() if not top.empty}
+    numbered = [name for name, top in tops.items() if any(map(_DIGIT.match, map(str, top.stack())))]
+    return numbered or list(tops)
 
 
 def read_sheet(path: Path, name: str | None) -> Text:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from driftbridge import checks
-from driftbridge.data.names import key
+from driftbridge.data.names import as_classes, key
 from driftbridge.data.tables import Table
 from driftbridge.errors import InputError
 
@@ -46,11 +47,8 @@ class Labels:
         whole = numeric and (numbers.dropna() % 1 == 0).all()
         if size > 1 or (numeric and not (whole and numbers.nunique() <= MOST_NUMBERED)):
             return cls(columns, None, None, size)
-        counts = (
-            (numbers.astype("Int64") if whole else column.dropna().astype(str))
-            .value_counts()
-            .sort_index()
-        )
+        values = numbers.astype("Int64") if whole else as_classes(column.dropna().astype(str))
+        counts = values.value_counts().sort_index()
         if len(counts) > MOST_CLASSES or (len(counts) > 20 and counts.median() < 2):
             raise InputError(
                 f"The label has {len(counts):,} classes in {len(column):,} rows. "
@@ -96,7 +94,7 @@ class Labels:
     def _codes(self, column: pd.Series, where: Callable[[int], str]) -> Tensor:
         classes = self.classes or []
         known = {key(name): code for code, name in enumerate(classes)}
-        known |= {str(name): code for code, name in enumerate(classes)}
+        known |= {normalize("NFC", str(name)): code for code, name in enumerate(classes)}
         rows, found = pd.factorize(column)
         if (rows < 0).any():
             raise InputError(
@@ -105,7 +103,7 @@ class Labels:
         codes = []
         for index, value in enumerate(found):
             spellings = (
-                str(value),
+                normalize("NFC", str(value)),
                 key(value),
                 str(value).removesuffix(".0"),
                 str(value).lstrip("0") or "0",

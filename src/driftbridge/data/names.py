@@ -1,6 +1,11 @@
-"""What a column's name says about it."""
+"""What a column's name says about it, and when two names are the same."""
 
 import re
+from unicodedata import normalize
+
+import pandas as pd
+
+from driftbridge.errors import warn
 
 UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.1")
 
@@ -23,5 +28,25 @@ TYPE = re.compile(
 
 
 def key(name: object) -> str:
-    """A name as it is compared: letter case and spacing do not count."""
-    return " ".join(str(name).split()).casefold()
+    """A name as it is compared: letter case, spacing and Unicode's variant forms do not count."""
+    return " ".join(normalize("NFKC", str(name)).split()).casefold()
+
+
+def as_classes(column: pd.Series) -> pd.Series:
+    """A column with each accent in one form, and a warning if a rare value looks like a slip.
+
+    Those are not merged, since "aa" beside "Aa" may well be a class of its own.
+    """
+    counts = column.value_counts()
+    texts = [value for value in counts.index[counts > 0] if isinstance(value, str)]
+    if changed := {text: form for text in texts if (form := normalize("NFC", text)) != text}:
+        return as_classes(column.astype(object).replace(changed))
+    commonest: dict[str, str] = {}
+    for text in texts:
+        usual = commonest.setdefault(key(text).rstrip("."), text)
+        if 10 * counts[text] < counts[usual]:
+            warn(
+                f"{text!r} ({counts[text]:,} rows) is a class apart from {usual!r} "
+                f"({counts[usual]:,} rows). If they are one, spell them alike."
+            )
+    return column
