@@ -85,7 +85,8 @@ def run(data):
         each = " ".join(f"{rows[rows[:, 0] == seed, 2].mean():.3f}" for seed in seeds)
         took = "" if np.isnan(took) else seconds(took)
         row(name, len(seeds), took, f"{distance:.3f}", each, f"{energy:.4f}")
-    methods = {"torchcfm, batch 128": (peer, 1, {"batch": 128}), "`db.fit`": (ours, 1, {})}
+    del methods["torchcfm, batch 256"]
+    methods = {name: (method, 1, options) for name, (method, _, options) in methods.items()}
     for name in ("emt", "cite", "eb50"):
         heading(f"{name}, leaving one time out", "Method", "Fit", "Energy", "By fold")
         for method, rows in compare(*real(data, name), methods, (energy_distance,)).items():
