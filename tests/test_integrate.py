@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from helpers import relative, tensor
+from torch.autograd import forward_ad
 from torchdiffeq import odeint
 
 import driftbridge as db
@@ -51,6 +52,14 @@ def test_a_flow_that_shrinks_ten_thousandfold_keeps_its_spread():
     x = torch.randn(200, 2)
     end = db.integrate(lambda x, t: -(1 - 1e-4) * x / (1 - (1 - 1e-4) * t), x.double()).states[-1]
     assert relative(end, 1e-4 * x) < 1e-3
+
+
+def test_forward_derivatives_pass_through_a_large_batch():
+    layer, x = torch.nn.Linear(32, 32), torch.randn(2000, 32)
+    with torch.no_grad(), forward_ad.dual_level():
+        end = db.integrate(lambda x, t: layer(x), forward_ad.make_dual(x, x), steps=20).states[-1]
+        tangent = forward_ad.unpack_dual(end).tangent
+    assert relative(tangent, x @ layer.weight.detach().matrix_exp().T) < 1e-3
 
 
 def test_small_moves_are_not_lost_far_from_the_origin():

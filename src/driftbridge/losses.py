@@ -24,7 +24,6 @@ from torch import Generator, Tensor
 
 from driftbridge.couplings import Pairs
 from driftbridge.errors import InputError
-from driftbridge.numerics.cpu import fast_layers
 from driftbridge.numerics.random import Seed, as_generator, uniform
 from driftbridge.numerics.tensors import per_row
 from driftbridge.predictors import Predictor
@@ -91,7 +90,7 @@ def meanflow_loss(
     x, v = field.interpolant.draw(pairs.x0, pairs.x1, t, ["velocity"])
     given = {"context": context, "guidance": guidance}
     mean = field.evaluate(x, t, "velocity", jump=end - t, **given)
-    with torch.no_grad(), fast_layers(x):
+    with torch.no_grad():
         flow = (teacher or field).evaluate(x, t, "velocity", **given)
         if teacher is not None:
             v = flow

@@ -12,6 +12,7 @@ from driftbridge.guidance import Conditional
 from driftbridge.interpolants import Interpolant, Line, quantity
 from driftbridge.marginals import Normal
 from driftbridge.nn.network import Network
+from driftbridge.numerics.cpu import fast_layers
 from driftbridge.numerics.tensors import Time, as_context, on_device, per_row
 
 
@@ -133,7 +134,8 @@ class Predictor(Conditional):
             named["guidance"] = column(1.0 if guidance is None else guidance)
         if self.jumps:
             named["jump"] = column(jump / (self.times[1] - self.times[0]))
-        output = self.network(*arguments, **named)
+        with fast_layers(arguments[0]):
+            output = self.network(*arguments, **named)
         shape = (len(inputs), len(self.heads) * inputs.shape[1], *inputs.shape[2:])
         if not isinstance(output, Tensor) or output.shape != shape:
             got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__

@@ -22,7 +22,6 @@ from torch import Generator, Tensor
 from driftbridge.costs import Cost
 from driftbridge.errors import InputError, NumericalError
 from driftbridge.marginals import Marginal, Points, as_marginal, is_marginal
-from driftbridge.numerics.cpu import fast_layers
 from driftbridge.numerics.integrate import Kicks, Solution, march
 from driftbridge.numerics.random import as_generator, normal_like
 from driftbridge.numerics.tensors import as_real, as_span
@@ -189,8 +188,7 @@ class Problem:
             shifted = noise = noise if heat == 1 else noise * heat
             if control is not None:
                 self._check_bounded(x, start)
-                with fast_layers(x):
-                    u = control(x, start)
+                u = control(x, start)
                 check_finite(u, x, start, "control", like.shape)
                 shifted = noise.add(u, alpha=root)
                 ratio.sub_((u * (noise + shifted)).sum(1), alpha=root / 2)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -14,7 +15,7 @@ BLOCK = 2**20
 """Entries of a matrix that stay in a CPU's cache, together with a float32 copy."""
 LARGE, LARGE_TRAINED = 2**19, 2**22
 """Multiplications in a product from which oneDNN repays its set-up, and a gradient's too."""
-MANY = 1000
+MANY = 512
 """Rows from which looking at every torch call repays its cost."""
 
 
@@ -44,6 +45,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and input.shape[-1] == weight.shape[1]
         and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
         and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0  # the operator would drop a tangent
     ):
         return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
     return torch.nn.functional.linear(input, weight, bias)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from driftbridge import checks
 from driftbridge.errors import InputError
@@ -123,7 +124,7 @@ class Grid:
         v_k + ½ g_k · (x − x_k) over the corners k, in which the second-order errors cancel.
         """
         cells, weights = self.stencil(x, 1)
-        found = (weights[:, :, None] * table.to(x.device)[cells]).sum(1)
+        found = (weights[:, None].to(table.dtype) @ embedding(cells, table.to(x.device)))[:, 0]
         return found[:, 0] + (found[:, 1:] * (x - self.low.to(x.device))).sum(1) / 2, found[:, 1:]
 
 

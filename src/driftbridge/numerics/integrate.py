@@ -14,6 +14,7 @@ from torch import Generator, Tensor
 
 from driftbridge import checks
 from driftbridge.errors import InputError, NumericalError
+from driftbridge.numerics.cpu import fast_layers
 from driftbridge.numerics.random import Seed, as_generator, normal_like
 from driftbridge.numerics.steppers import METHODS, Midpoint, Multistep, System, Walk
 from driftbridge.numerics.tensors import Time, as_points, as_times
@@ -138,7 +139,8 @@ def call(function: Function, x: Tensor, t: Time, name: str, axes: int | None = N
     dtype = torch.float64 if isinstance(t, float) and abs(t) > 4096 else x.dtype
     time = torch.as_tensor(t, dtype=dtype, device=x.device)
     try:
-        value = function(x, time)
+        with fast_layers(x):
+            value = function(x, time)
     except RuntimeError as error:
         # Solvers choose their own precision, which the function's matrices need not share.
         if not ("dtype" in str(error) or "scalar type" in str(error)):

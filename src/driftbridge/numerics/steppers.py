@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from driftbridge.errors import NumericalError
-from driftbridge.numerics.cpu import fast_layers
 from driftbridge.numerics.tensors import combine
 
 MOST_ADAPTIVE_STEPS = 10_000
@@ -69,8 +68,7 @@ class Walk:
 
     def evaluate(self, x: Tensor, t: float) -> tuple[Tensor, ...]:
         self.calls += 1
-        with fast_layers(x):
-            return self.system(x, t)
+        return self.system(x, t)
 
     def attempt(
         self, stop: float, kick: Tensor | None = None

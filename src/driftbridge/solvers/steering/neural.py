@@ -28,7 +28,7 @@ from driftbridge import ranks
 from driftbridge.errors import InputError, warn
 from driftbridge.fields import Controlled
 from driftbridge.nn.mlp import Steering
-from driftbridge.numerics.cpu import fast_training
+from driftbridge.numerics.cpu import fast_layers, fast_training
 from driftbridge.numerics.random import as_integer, borrowed_global_state, permutation
 from driftbridge.numerics.resuming import CONFER
 from driftbridge.numerics.train import Batches, train
@@ -100,7 +100,8 @@ class Learned(Controlled):
 
     def run(self, inputs: Tensor, clock: Tensor) -> Tensor:
         """The control."""
-        output = self.unit * self.network(inputs, clock)
+        with fast_layers(inputs):
+            output = self.unit * self.network(inputs, clock)
         return output if self.gains is None else output @ self.gains
 
     def steer(self, x: Tensor, t: float) -> Tensor:
