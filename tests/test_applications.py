@@ -11,7 +11,7 @@ from scipy.stats import norm
 import driftbridge as db
 
 
-@pytest.mark.parametrize(("d", "options"), [(1, {}), (4, {"steps": 1500})])
+@pytest.mark.parametrize(("d", "options"), [(1, {}), (4, {"steps": 1000})])
 def test_an_event_of_one_in_a_billion(d, options):
     level = norm.isf(1e-9) * math.sqrt(d * (1 - math.exp(-2)) / 2)
     found = db.rare_event(

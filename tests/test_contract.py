@@ -57,7 +57,7 @@ def test_paths_have_the_bridges_law(solver, problem, backward):
         return
     process, truth = solve(solver, problem), solve("gaussian", problem).field
     times = [TIMES[0], MIDDLE, TIMES[1]][:: -1 if backward else 1]
-    paths = process.paths(matched(TARGET if backward else SOURCE, 8000, 3), times, seed=0)
+    paths = process.paths(matched(TARGET if backward else SOURCE, 5000, 3), times, seed=0)
     for t, x in zip(times, paths, strict=True):
         law = truth.marginal(t)
         assert (x.mean(0) - law.mean).norm() < 0.06

@@ -66,11 +66,8 @@ def test_each_branch_bends_its_own_way():
 def test_the_default_beats_straight_lines_on_an_orbit(count):
     data, truth = course(orbit, range(count), 200), orbit(1.5, 500, np.random.default_rng(1))
     errors = [
-        earth_mover(
-            db.fit(data, time="day", shape=shape, **QUICK).sample(500, 1.5, seed=0).to_numpy(),
-            truth,
-        )
-        for shape in (None, "straight")
+        earth_mover(db.fit(rows, time="day", **QUICK).sample(500, 1.5, seed=0).to_numpy(), truth)
+        for rows in (data, data[data.day.isin([1, 2])])  # two snapshots give straight lines
     ]
     assert errors[0] < 0.65 * errors[1]
 

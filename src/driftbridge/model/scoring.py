@@ -14,7 +14,7 @@ from driftbridge.numerics.linalg import centred
 from driftbridge.numerics.random import resample, subsample
 from driftbridge.process import Process
 
-SCORED = 1000
+SCORED, IMAGES_SCORED = 1000, 256
 """Rows of each snapshot that are scored and drawn."""
 
 Arrivals = dict[float, tuple[float, Tensor, Tensor]]
@@ -29,7 +29,8 @@ def scored(
 ) -> tuple[dict[float, Tensor], dict[float, Tensor], list[dict[str, Any]]]:
     """Some observed rows at each time, the model's own, and how well they match."""
     times, contexts = snapshots.times, snapshots.contexts
-    count = max(64, min(SCORED, 2**18 // len(snapshots.schema.active)))
+    most = min(SCORED, IMAGES_SCORED) if snapshots.schema.image else SCORED
+    count = max(64, min(most, 2**18 // len(snapshots.schema.active)))
     some = [subsample(torch.arange(x.shape[0]), count, generator) for x in clouds]
     shown = {t: x[rows] for t, x, rows in zip(times, clouds, some, strict=True)}
     observed = dict(shown)

@@ -13,7 +13,7 @@ from driftbridge.process import Process
 from driftbridge.regression import Recipe
 from driftbridge.solvers.matching import MOST_NARROW, hold_out, match
 from driftbridge.solvers.nonlinear import Paths, Pushed
-from driftbridge.solvers.pairing import Ends, movement, recoupled
+from driftbridge.solvers.pairing import DRAWS, Ends, movement, recoupled
 
 MOST, MOST_FOR_IMAGES, LEAST_NONLINEAR = 6, 2, 4
 LEAST_PAIRS = 600
@@ -42,7 +42,8 @@ class Rounds:
         wide = self.features > MOST_NARROW and not isinstance(process.field, Pushed)
         self.options = {"steps": IMAGE_STEPS if self.images else WIDE_STEPS} if wide else {}
         self.probes = 64 if self.images else min(max(*sizes, 300), 3000)
-        wanted = max(4 * max(sizes), 1000) if self.images else max(2 * max(sizes), 4000)
+        least = min(max(DRAWS * max(sizes), 1000), 4000)  # a few rows need fewer partners
+        wanted = max(4 * max(sizes), 1000) if self.images else max(2 * max(sizes), least)
         self.count = min(wanted, 30_000, max(1000, 2**22 // self.features))
         self.rest, self.held = hold_out(field, first, generator)
         self.unseen = None
