@@ -6,9 +6,11 @@ from diffusers import DDIMScheduler, DDPMPipeline, UNet2DModel
 from helpers import relative
 from PIL import Image
 from test_cli import command
+from torch.nn.functional import pad
 
 import driftbridge as db
 from driftbridge.data.images import ImageFolder
+from driftbridge.model.scoring import score_marginals
 
 pytestmark = pytest.mark.filterwarnings("ignore::driftbridge.errors.DriftbridgeWarning")
 
@@ -20,6 +22,14 @@ def halves(n):
     return (images + np.random.default_rng(0).integers(-9, 10, (n, 17, 20))).astype(
         np.uint8
     ), labels
+
+
+def test_true_images_with_a_few_busy_pixels_match_and_blurred_ones_do_not():
+    data, fresh = pad((torch.rand(2, 256, 1, 8, 8) < 0.5).float(), [12] * 4)
+    for made, matched in ((fresh, True), (fresh.lerp(fresh.mean(0), 0.6), False)):
+        (score,) = score_marginals({1: data}, {1: (0, torch.randn_like(data), made)})
+        assert score["matched"] == matched
+        assert (score["column"] < 0.4) == matched
 
 
 @pytest.mark.parametrize("network", ["unet", "transformer"])

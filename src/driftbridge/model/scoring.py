@@ -73,9 +73,9 @@ def score_marginals(observed: dict[float, Tensor], arrived: Arrivals) -> list[di
     """The energy distance at each observed time, with columns standardised so that all count."""
     pooled = torch.cat(list(observed.values()))
     variances = centred(pooled).square().mean(0)
-    scale = (
-        variances if pooled.ndim == 2 else variances.mean().expand_as(variances)
-    ).sqrt()  # pixels share one
+    shared = variances if pooled.ndim == 2 else variances.mean().expand_as(variances)  # by pixels
+    # Chance alone moves a busy pixel further than a typical one, so it is judged in its own units.
+    scale, units = shared.sqrt(), (variances / shared).nan_to_num(1).clamp(min=1).sqrt()
     scale = (
         torch.where(scale > 1e-12 * pooled.flatten(1).abs().amax(0), scale, torch.inf)
         * len(scale) ** 0.5
@@ -91,7 +91,7 @@ def score_marginals(observed: dict[float, Tensor], arrived: Arrivals) -> list[di
         ours, theirs = (x.sort(0).values[(levels * len(x)).long()] for x in (after, data))
         # A column that is nearly always one value has no shape for a smooth model to match.
         shaped = (theirs == theirs[SCORED // 2]).double().mean(0) < 0.9
-        column = float(((ours - theirs).abs().mean(0) * shaped).max()) * len(scale) ** 0.5
+        column = float(((ours - theirs).abs().mean(0) * shaped / units).max()) * len(scale) ** 0.5
         chance = (1 / len(data) + 1 / independent) ** 0.5
         scores.append(
             {
