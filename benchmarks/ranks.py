@@ -30,7 +30,7 @@ def work():
         flow, training = timed(lambda: db.solvers.flow(images, steps=400, seed=0))
         _, sampling = timed(lambda: flow.sample(500, seed=0))
         plan, pairing = timed(lambda: db.sinkhorn(x, y, epsilon, memory=0))
-    own = x.chunk(int(os.environ["WORLD_SIZE"]))[int(os.environ["RANK"])]
+    own = np.split(x, int(os.environ["WORLD_SIZE"]))[int(os.environ["RANK"])]
     apart, alone = timed(lambda: db.sinkhorn(own, y, epsilon, memory=0))
     times = [training, sampling, pairing, alone * plan.iterations / apart.iterations]
     if os.environ["RANK"] == "0":
